@@ -1,0 +1,1 @@
+"""Private: what the `accelerate` commands gain."""

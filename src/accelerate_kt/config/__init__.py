@@ -1,0 +1,1 @@
+"""Private: the KT settings, and the plugin that carries them."""

@@ -1,0 +1,152 @@
+"""The table of KT settings. The plugin, the launch file, the flags, the variables and the docs all come from it."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from accelerate_kt.config.values import (
+    ACTIVATION_POLICY,
+    BOOLEAN,
+    NUMBER,
+    PATTERN,
+    TEXT,
+    Kind,
+    one_of,
+    whole_number,
+)
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    kind: Kind
+    help: str
+    reader: Literal["plugin", "engine", "kt-kernel"] = "kt-kernel"
+    default: Any = None
+    aliases: tuple[str, ...] = ()
+    irregular_flag: str = ""
+    irregular_variable: str = ""
+
+    @property
+    def option(self) -> str:
+        """The launcher's flag, without its dashes."""
+        return self.irregular_flag or f"kt_{self.name.removeprefix('kt_')}"
+
+    @property
+    def variable(self) -> str:
+        return self.irregular_variable or f"ACCELERATE_{self.option.upper()}"
+
+    def read(self, value: Any, source: str) -> Any:
+        try:
+            return self.kind.read(value)
+        except ValueError:
+            raise ValueError(f"{source} is {value!r}, but must be {self.kind.allowed}.") from None
+
+    def from_environment(self) -> Any:
+        text = os.environ.get(self.variable, "").strip()
+        return self.read(text, self.variable) if text else None
+
+
+ENABLED = Key(
+    "enabled",
+    BOOLEAN,
+    "Keep routed experts in host memory and run them on the CPU. A `kt_config:` section with any key implies it.",
+    reader="plugin",
+    default=False,
+    irregular_flag="use_kt",
+)
+BYPASS_DEVICE_MAP_CHECK = Key(
+    "bypass_device_map_check",
+    BOOLEAN,
+    "Accept a `device_map` over several devices in a distributed run, for a model that kt-kernel has wrapped.",
+    reader="plugin",
+    default=True,
+    irregular_variable="ACCELERATE_KT_BYPASS_DEVICE_MAP",
+)
+SKIP_DEVICE_PLACEMENT = Key(
+    "skip_device_placement",
+    BOOLEAN,
+    "Never move a model that kt-kernel has wrapped.",
+    reader="plugin",
+    default=True,
+)
+NUM_THREADS = Key(
+    "kt_num_threads",
+    whole_number(1),
+    "CPU threads for each rank. Unset, the ranks of a machine share its physical cores evenly.",
+    reader="engine",
+)
+EXPERT_MODULES = Key(
+    "kt_expert_modules",
+    PATTERN,
+    "Matches the whole name of each module that holds a layer's routed experts. Unset, they are found by structure.",
+    reader="engine",
+)
+
+KEYS = (
+    ENABLED,
+    NUM_THREADS,
+    EXPERT_MODULES,
+    BYPASS_DEVICE_MAP_CHECK,
+    SKIP_DEVICE_PLACEMENT,
+    Key("kt_backend", TEXT, "The kernel, such as AMXBF16."),
+    Key("kt_tp_enabled", BOOLEAN, "Split each expert between thread pools."),
+    Key("kt_threadpool_count", whole_number(1), "How many thread pools."),
+    Key("kt_num_gpu_experts", whole_number(0), "Experts to leave on the GPU."),
+    Key("kt_max_cache_depth", whole_number(1), "Forward passes that can wait for their backward pass."),
+    Key("kt_model_max_length", whole_number(1), "The most tokens in one forward pass of one rank."),
+    Key("kt_train_mode", one_of("lora", "full", "hybrid"), "What to train in the experts."),
+    Key("kt_lora_rank", whole_number(0), "Rank of the experts' adapters.", aliases=("lora_rank",)),
+    Key("kt_lora_alpha", NUMBER, "Alpha of the experts' adapters.", aliases=("lora_alpha",)),
+    Key("kt_lora_dropout", NUMBER, "Dropout of the experts' adapters."),
+    Key("kt_force_fused_expert_lora", BOOLEAN, "Keep the experts' adapters in the kernel, not in PEFT."),
+    Key("kt_use_lora_experts", BOOLEAN, "Add small trainable MLPs beside the experts."),
+    Key("kt_lora_expert_num", whole_number(0), "How many such MLPs."),
+    Key("kt_lora_expert_intermediate_size", whole_number(1), "Their width."),
+    Key("kt_expert_weight_format", TEXT, "How expert weights are stored."),
+    Key("kt_weight_lifecycle", one_of("persistent", "ephemeral"), "Whether packed weight files outlive the load."),
+    Key("kt_weight_path", TEXT, "Folder of packed expert weights."),
+    Key("kt_non_expert_weight_path", TEXT, "Folder of the other weights."),
+    Key("kt_expert_checkpoint_path", TEXT, "Checkpoint to read the experts from."),
+    Key("kt_skip_expert_loading", BOOLEAN, "Leave the experts out when the model is loaded."),
+    Key("kt_share_backward_bb", BOOLEAN, "Share the backward pass's weight buffers between layers."),
+    Key("kt_activation_policy", ACTIVATION_POLICY, "What gradient checkpointing keeps, on each side."),
+)
+
+# kt-kernel's fields that have no variable, so they can be given only in Python.
+PYTHON_ONLY = (
+    "kt_full_weight_grad",
+    "kt_share_cache_pool",
+    "kt_checkpoint_files",
+    "kt_sharded_metadata",
+    "kt_wrap_fn",
+    "kt_wrap_kwargs",
+)
+
+Settings = dict[Key, Any]
+
+
+def settings_from_environment() -> Settings:
+    return {key: value for key in KEYS if (value := key.from_environment()) is not None}
+
+
+def settings_from_mapping(mapping: Any, source: str) -> Settings:
+    """Check and convert a `kt_config` mapping. A null counts as not given."""
+    if not isinstance(mapping, Mapping):
+        raise ValueError(f"{source} is {mapping!r}, but must hold keys and values, such as `enabled: true`.")
+    by_name = {name: key for key in KEYS for name in (key.name, *key.aliases)}
+    settings: Settings = {}
+    for name, given in mapping.items():
+        if name not in by_name:
+            nearest = difflib.get_close_matches(str(name).lower(), by_name, n=1)
+            remedy = f"Did you mean `{nearest[0]}`?" if nearest else f"The keys are {', '.join(by_name)}."
+            raise ValueError(f"{source} has an unknown key `{name}`. {remedy}")
+        if given is None:
+            continue
+        key = by_name[name]
+        value = key.read(given, f"`{name}` in {source}")
+        if settings.setdefault(key, value) != value:
+            raise ValueError(f"{source} gives `{key.name}` and `{key.aliases[0]}` different values. Keep only one.")
+    return settings

@@ -1,0 +1,1 @@
+"""Private: finding routed experts, keeping them on the host and running them."""

@@ -1,0 +1,54 @@
+"""What runs on the host, for the user to read."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from accelerate_kt.experts.registry import hosted_layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertSummary:
+    """A model's host experts, as this rank sees them.
+
+    Attributes:
+        expert_layers: How many layers run on the engine. 0 for a model that was not prepared with KT on.
+        experts: How many experts those layers hold, over all ranks.
+        local_experts: How many of them this rank holds.
+        host_bytes: The size of this rank's expert weights and adapters.
+        mode: `full` if any expert weight trains, `lora` if only their adapters do, else `frozen`.
+    """
+
+    expert_layers: int
+    experts: int
+    local_experts: int
+    host_bytes: int
+    mode: str
+
+    def __str__(self) -> str:
+        if not self.expert_layers:
+            return "no experts run on the host"
+        training = {"frozen": "The experts are frozen", "lora": "Their adapters train", "full": "Their weights train"}
+        return (
+            f"{self.expert_layers} expert layers run on the CPU. This rank holds {self.local_experts} of their "
+            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB of host memory. {training[self.mode]}."
+        )
+
+
+def describe(model: nn.Module) -> ExpertSummary:
+    """Summarise the host experts of a prepared model."""
+    layers = hosted_layers(model)
+    parameters = {slot.parameter: slot for layer in layers for slot in layer.slots()}
+    trainable = [slot for parameter, slot in parameters.items() if parameter.requires_grad]
+    return ExpertSummary(
+        expert_layers=len(layers),
+        experts=sum(layer.num_experts for layer in layers),
+        local_experts=sum(len(layer.local_experts) for layer in layers),
+        host_bytes=_local_bytes(parameters),
+        mode="frozen" if not trainable else "lora" if all(slot.is_adapter for slot in trainable) else "full",
+    )
+
+
+def _local_bytes(parameters: Iterable[nn.Parameter]) -> int:
+    return sum((p.to_local() if hasattr(p, "to_local") else p).nbytes for p in parameters)

@@ -1,0 +1,1 @@
+"""Private: FSDP2 on CPU, and FSDP2 beside host experts."""

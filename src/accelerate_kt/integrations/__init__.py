@@ -1,0 +1,1 @@
+"""Private: the few places where Transformers and PEFT need a hand."""

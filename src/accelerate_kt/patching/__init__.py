@@ -1,0 +1,1 @@
+"""Private: declaring patches and applying them to upstream."""

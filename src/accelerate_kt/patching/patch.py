@@ -1,0 +1,87 @@
+"""A patch: one change to one name in someone else's module or class."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Patch:
+    owner: Any
+    name: str
+    build: Callable[[Any], Any]  # from the present value to the patched one
+    why: str
+    until: str  # when the patch can be dropped
+    is_new: bool = False
+
+    @property
+    def target(self) -> str:
+        if isinstance(self.owner, ModuleType):
+            return f"{self.owner.__name__}.{self.name}"
+        return f"{self.owner.__module__}.{self.owner.__qualname__}.{self.name}"
+
+
+def around(owner: Any, name: str, *, why: str, until: str) -> Callable[[Callable[..., Any]], Patch]:
+    """Declare a wrapper for a function or method. It is called with the original, then the caller's arguments.
+
+    The result keeps the original's docstring and signature, plus the wrapper's own keyword-only arguments.
+    """
+    return lambda wrapper: Patch(owner, name, functools.partial(_wrap, wrapper), why, until)
+
+
+def replace(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
+    """Declare another value for a name that cannot be wrapped, such as a class."""
+    return Patch(owner, name, lambda _: value, why, until)
+
+
+def add(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
+    """Declare a name that upstream does not have."""
+    return Patch(owner, name, lambda _: value, why, until, is_new=True)
+
+
+def patches_in(module: ModuleType) -> list[Patch]:
+    return [value for value in vars(module).values() if isinstance(value, Patch)]
+
+
+def apply(patches: Iterable[Patch], *, aliases_in: str) -> None:
+    """Apply all patches or none, then update `from x import y` copies in modules whose name starts `aliases_in`."""
+    patches = list(patches)
+    missing = [patch.target for patch in patches if not patch.is_new and not hasattr(patch.owner, patch.name)]
+    if missing:
+        raise ImportError(
+            f"accelerate-kt cannot patch {', '.join(missing)}: not found. Reinstall Accelerate with `pip install "
+            "--force-reinstall --no-deps accelerate`, or set ACCELERATE_KT_DISABLE=1 to run without accelerate-kt."
+        )
+    replaced = {}
+    for patch in patches:
+        old = getattr(patch.owner, patch.name, None)
+        new = patch.build(old)
+        setattr(patch.owner, patch.name, new)
+        if isinstance(patch.owner, ModuleType) and not patch.is_new:
+            replaced[id(old)] = (old, new)  # holding `old` keeps its id from being reused
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith(aliases_in) and isinstance(module, ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # `vars` would wake a lazily loaded module
+            for alias, value in list(namespace.items()):
+                if id(value) in replaced:
+                    namespace[alias] = replaced[id(value)][1]
+
+
+def _wrap(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    signature = inspect.signature(original)
+    added = [
+        parameter
+        for parameter in inspect.signature(wrapper).parameters.values()
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.name not in signature.parameters
+    ]
+    parameters = sorted([*signature.parameters.values(), *added], key=lambda parameter: parameter.kind)
+    patched.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return patched

@@ -1,0 +1,56 @@
+"""Loads the patch series, one file per upstream module, and applies it."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import _accelerate_kt_hook as hook
+from accelerate_kt.patching import upstream
+from accelerate_kt.patching.patch import Patch, apply, patches_in
+
+_PACKAGE = "accelerate_kt_patches"
+_patched_modules: set[str] = set()
+
+
+def install() -> bool:
+    """Turn the imported Accelerate into the fork, where the start-up hook has not done so. Safe to repeat.
+
+    Returns whether the fork is active. It is not under `ACCELERATE_KT_DISABLE=1`, or on an unsupported release.
+    """
+    if hook.disabled():
+        return False
+    hook.register()
+    patch_loaded_modules(aliases_in="")  # other packages may have imported upstream's functions by now
+    return upstream.release() in upstream.SUPPORTED
+
+
+def patch_loaded_modules(aliases_in: str = "accelerate") -> None:
+    if upstream.release() in upstream.SUPPORTED:
+        pending = {
+            name: load_patches(name, file)
+            for name, file in patch_files().items()
+            if name not in _patched_modules and (name in sys.modules or name not in hook.COMMANDS)
+        }
+    else:
+        pending = {} if _patched_modules else {"accelerate": [upstream.unsupported_notice]}
+    if pending:
+        apply((patch for patches in pending.values() for patch in patches), aliases_in=aliases_in)
+        _patched_modules.update(pending)
+
+
+def patch_files() -> dict[str, Path]:
+    """Each patched upstream module, with the file that patches it."""
+    root = Path(__file__).parents[2]
+    folder = root / _PACKAGE if (root / _PACKAGE).is_dir() else root / "accelerate"  # installed, or a checkout
+    return {
+        ".".join(("accelerate", *file.relative_to(folder).with_suffix("").parts)): file
+        for file in sorted(folder.rglob("*.py"))
+    }
+
+
+def load_patches(upstream_module: str, file: Path) -> list[Patch]:
+    spec = importlib.util.spec_from_file_location(upstream_module.replace("accelerate", _PACKAGE, 1), file)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return patches_in(module)

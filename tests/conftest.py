@@ -1,0 +1,57 @@
+import logging
+import os
+
+import pytest
+import torch
+from helpers.ranks import RankPool, reset_accelerate
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    environment, threads = dict(os.environ), torch.get_num_threads()
+    yield
+    reset_accelerate(environment)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n).run(function, ...)` calls a module-level function on n gloo ranks and returns each one's result."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, RankPool(size))
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def announced(caplog):
+    """Returns what accelerate-kt has said to the user so far."""
+    caplog.set_level(logging.WARNING, "accelerate_kt")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "accelerate_kt"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not (item.get_closest_marker("gpu") and not torch.cuda.is_available()):
+        _fail_if_skipped(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    _fail_if_skipped(report)
+    return report
+
+
+def _fail_if_skipped(report):
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"Unexpected skip: {report.longrepr}"

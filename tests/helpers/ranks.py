@@ -1,0 +1,93 @@
+"""Real gloo ranks on 127.0.0.1, kept alive between tests because starting one takes seconds."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+TIMEOUT = 180
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def reset_accelerate(environment):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def _serve(rank, size, port, pipe):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        OMP_NUM_THREADS="1",
+        ACCELERATE_USE_CPU="true",
+    )
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo")
+    environment = dict(os.environ)
+    while True:
+        function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        try:
+            reply = True, function(*args, **kwargs)
+        except BaseException:
+            reply = False, traceback.format_exc()
+        pipe.send_bytes(pickle.dumps(reply))
+        reset_accelerate(environment)
+
+
+class RankPool:
+    def __init__(self, size):
+        self.size, self.processes, self.pipes = size, [], []
+
+    def run(self, function, *args, **kwargs):
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        try:
+            return self._collect()
+        except BaseException:
+            self.close()  # the other ranks may be stuck in a collective
+            raise
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, port, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def _collect(self):
+        results, deadline = {}, time.monotonic() + TIMEOUT
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            assert ready, f"ranks {[self.pipes.index(pipe) for pipe in waiting]} hang"
+            for pipe in ready:
+                succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
+                assert succeeded, f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}"
+        return [results[pipe] for pipe in self.pipes]

@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+
 from helpers.ranks import RankPool, reset_accelerate
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"

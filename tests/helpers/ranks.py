@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-TIMEOUT = 180
+TIMEOUT = 120
 
 
 def free_port():

@@ -1,0 +1,14 @@
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.commands.config import cluster
+
+from accelerate_kt.cli.questions import ask_for_kt_config
+from accelerate_kt.patching.patch import around
+
+
+@around(cluster, "get_cluster_input", why="`accelerate config` should ask about KT.", until="Never.")
+def get_cluster_input(original: Callable[[], Any]) -> Any:
+    config = original()
+    config.kt_config = ask_for_kt_config(config.distributed_type)
+    return config

@@ -1,0 +1,33 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.commands import launch
+
+from accelerate_kt.cli.launch import GROUP, add_flags, resolve
+from accelerate_kt.patching.patch import around, replace
+
+help_groups = replace(
+    launch,
+    "options_to_group",
+    launch.options_to_group | {"use_kt": GROUP},
+    why="`accelerate launch --use_kt -h` should list the KT flags.",
+    until="Never.",
+)
+
+
+@around(launch, "launch_command_parser", why="Adds `--use_kt` and the `--kt_*` flags.", until="Never.")
+def launch_command_parser(original: Callable[..., ArgumentParser], *args: Any, **kwargs: Any) -> ArgumentParser:
+    parser = original(*args, **kwargs)
+    add_flags(parser)
+    return parser
+
+
+@around(
+    launch,
+    "_validate_launch_command",
+    why="Merges the KT settings, switches FSDP2 on for them, and starts FSDP2 on CPU as one job.",
+    until="Never.",
+)
+def validate_launch_command(original: Callable[..., Any], args: Namespace) -> Any:
+    return resolve(original, args)

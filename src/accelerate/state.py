@@ -1,0 +1,65 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
+from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
+from accelerate_kt.patching.patch import add, around
+
+Original = Callable[..., None]
+UNTIL_CPU_FSDP2 = "Upstream runs FSDP2 on CPU."
+
+# A class attribute, because an instance attribute would make the shared state look initialised.
+kt_config_default = add(
+    AcceleratorState, "kt_config", None, why="`state.kt_config` is None with KT off.", until="Never."
+)
+
+
+@around(
+    PartialState,
+    "__init__",
+    why="With no accelerator, each rank of an FSDP2 or KT job would take itself for the only one.",
+    until=UNTIL_CPU_FSDP2,
+)
+def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
+    original(self, cpu or (not PartialState._shared_state and must_run_on_cpu()), **kwargs)
+
+
+@around(
+    PartialState,
+    "wait_for_everyone",
+    why="Under FSDP upstream's barrier names a device, and on CPU there is none.",
+    until=UNTIL_CPU_FSDP2,
+)
+def wait_for_everyone(original: Original, self: PartialState) -> None:
+    if self.distributed_type == DistributedType.FSDP and self.device.type == "cpu":
+        torch.distributed.barrier()
+    else:
+        original(self)
+
+
+@around(AcceleratorState, "__init__", why="Carries the KT plugin, and keeps an FSDP2 plugin on CPU.", until="Never.")
+def accelerator_state_init(
+    original: Original,
+    self: AcceleratorState,
+    mixed_precision: str | None = None,
+    cpu: bool = False,
+    dynamo_plugin: Any = None,
+    deepspeed_plugin: Any = None,
+    fsdp_plugin: Any = None,
+    *args: Any,
+    kt_config: KTransformersPlugin | None = None,
+    **kwargs: Any,
+) -> None:
+    checked_plugin(kt_config)
+    cpu = cpu or (fsdp_plugin is not None and must_run_on_cpu(fsdp_plugin))
+    original(self, mixed_precision, cpu, dynamo_plugin, deepspeed_plugin, fsdp_plugin, *args, **kwargs)
+    if fsdp_plugin is not None:
+        promote_to_fsdp2(self, fsdp_plugin)
+        if fsdp_plugin.fsdp_version == 2:
+            require_one_job(self)
+    if kt_config is not None:
+        record_plugin(self, kt_config)

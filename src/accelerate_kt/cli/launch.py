@@ -1,0 +1,88 @@
+"""What `accelerate launch` gains: the KT flags and variables, and FSDP2 on CPU."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from accelerate_kt.config import keys
+from accelerate_kt.config.launch_file import settings_in
+from accelerate_kt.config.values import as_text
+from accelerate_kt.fsdp2.cpu import lacks_accelerator
+from accelerate_kt.log import announce
+
+GROUP = "KTransformers Arguments"
+_OTHER_BACKENDS = {"use_deepspeed": "DeepSpeed", "use_megatron_lm": "Megatron-LM", "tpu": "TPU"}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(GROUP, "Arguments for keeping routed experts in host memory.")
+    for key in keys.KEYS:
+        flag = f"--{key.option}"
+        if key is keys.ENABLED:
+            group.add_argument(flag, dest=_dest(key), action="store_true", default=None, help=key.help)
+        else:
+            reader = " Only kt-kernel reads it." if key.reader == "kt-kernel" else ""
+            group.add_argument(flag, dest=_dest(key), metavar="VALUE", help=key.help + reader)
+
+
+def _dest(key: keys.Key) -> str:
+    # Not the key's name: upstream copies the launch file's entries over arguments of the same name.
+    return f"flag_{key.option}"
+
+
+def _settings_from_flags(args: Namespace) -> keys.Settings:
+    given = {key: getattr(args, _dest(key), None) for key in keys.KEYS}
+    return {key: key.read(value, f"--{key.option}") for key, value in given.items() if value is not None}
+
+
+def resolve(validate: Callable[[Namespace], Any], args: Namespace) -> Any:
+    """Run upstream's checks, then settle how the job starts and which variables it gets."""
+    flags = _settings_from_flags(args)
+    cpu_fsdp2 = args.cpu and args.use_fsdp and (str(args.fsdp_version) == "2" or keys.ENABLED in flags)
+    if cpu_fsdp2:
+        args.use_fsdp = False  # upstream refuses the pair
+    result = validate(args)
+    args, launch_file = result[0], result[1]
+    args.use_fsdp |= cpu_fsdp2
+
+    settings = settings_in(launch_file) | keys.settings_from_environment() | flags
+    uses_kt = settings.get(keys.ENABLED, False)
+    if uses_kt:
+        _choose_fsdp2(args, launch_file)
+    else:
+        if flags:
+            announce(f"--{next(iter(flags)).option} was given, but KT is off. Add --use_kt to switch it on.")
+        settings = {key: value for key, value in settings.items() if key is keys.ENABLED or key in flags}
+    variables = {key.variable: as_text(value) for key, value in settings.items()}
+
+    if args.use_fsdp and str(args.fsdp_version) == "2" and (args.cpu or args.use_cpu or lacks_accelerator()):
+        variables["ACCELERATE_USE_CPU"] = "true"
+        if args.mpirun_hostfile is None:
+            args.cpu = False  # which would start a single process
+    args.kt_variables = variables
+    return result
+
+
+def variables_of(args: Namespace) -> dict[str, str]:
+    return getattr(args, "kt_variables", {})
+
+
+def _choose_fsdp2(args: Namespace, launch_file: Any) -> None:
+    for flag, backend in _OTHER_BACKENDS.items():
+        if getattr(args, flag):
+            raise ValueError(f"KT runs in one process or under FSDP2, not with {backend}. Remove one of the two.")
+    if args.use_fsdp and str(args.fsdp_version) == "2":
+        return
+    given = getattr(args, "nondefault", ())
+    if args.use_fsdp and ("fsdp_version" in given or getattr(launch_file, "fsdp_config", None)):
+        raise ValueError(
+            "KT needs FSDP2, but this launch asks for FSDP1. Pass `--fsdp_version 2`, or convert the launch file "
+            "with `accelerate to-fsdp2`."
+        )
+    if not args.use_fsdp and args.num_processes < 2:
+        return
+    if getattr(args, "mpirun_hostfile", None) is not None:
+        raise ValueError("KT with several processes cannot start through mpirun. Remove `mpirun_hostfile`.")
+    args.use_fsdp, args.multi_gpu, args.fsdp_version = True, False, "2"
+    args.fsdp_auto_wrap_policy = args.fsdp_auto_wrap_policy or "TRANSFORMER_BASED_WRAP"
+    announce(f"KT with {args.num_processes} processes needs FSDP2, so it is switched on.")

@@ -1,0 +1,42 @@
+"""How the CPU computes: in which type, and on how many threads."""
+
+import functools
+import os
+import platform
+
+import psutil
+import torch
+
+
+def precision_of(tokens: torch.Tensor) -> torch.dtype:
+    """The type in which stock code would multiply these tokens."""
+    device = tokens.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tokens.dtype
+
+
+def compute_type(precision: torch.dtype) -> torch.dtype:
+    """Never narrower than `precision`, and wider where the CPU would have to emulate it."""
+    if precision == torch.bfloat16 and _has_fast_bf16():
+        return precision
+    return torch.promote_types(precision, torch.float32)
+
+
+@functools.cache
+def _has_fast_bf16() -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    # On x86, oneDNN also says yes to plain AVX-512, where it emulates bf16 more slowly than it runs fp32.
+    return platform.machine().lower() not in ("x86_64", "amd64") or torch.cpu._is_avx512_bf16_supported()
+
+
+def default_threads() -> int:
+    """This rank's share of the physical cores that it may run on."""
+    logical = psutil.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = allowed * (psutil.cpu_count(logical=False) or logical) // logical
+    share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    # Launchers set 1 unasked, so only a higher value is the user's own limit.
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(limit)) if limit.isdigit() and int(limit) > 1 else share

@@ -1,0 +1,99 @@
+"""Sending tensors between ranks, with gradients."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_leaves, tree_map
+
+from accelerate_kt.experts.ranks import HostRanks
+
+T = TypeVar("T")
+
+
+class Exchange:
+    """The all-to-alls of one pass through one expert layer.
+
+    An empty tensor links each to the next. The backward pass therefore runs every one of them on every rank, in
+    reverse order, even on a rank that has no use for what it received. Otherwise the other ranks would hang.
+    """
+
+    def __init__(self, ranks: HostRanks, layer_name: str) -> None:
+        self.ranks = ranks
+        self._layer_name = layer_name
+        self._link = torch.empty(0)
+
+    def agree(self, request: T, needs_grad: bool = False) -> list[T]:
+        """Every rank's request, once all are known to be at this layer."""
+        place = f"`{self._layer_name}` {'with' if torch.is_grad_enabled() else 'without'} gradients"
+        replies = self.ranks.share((place, needs_grad, request))
+        if any(reply[0] != place for reply in replies):
+            places = ", ".join(f"rank {rank} runs {reply[0]}" for rank, reply in enumerate(replies))
+            raise RuntimeError(
+                f"The ranks are out of step: {places}. Experts are split between ranks, so every rank must run the "
+                "same forward passes, in evaluation and generation too."
+            )
+        if any(reply[1] for reply in replies) and not self._link.requires_grad:
+            self._link = torch.empty(0, requires_grad=True)
+        return [reply[2] for reply in replies]
+
+    def send(self, rows: Tensor, sent: Sequence[int], received: Sequence[int], grad_scale: float = 1) -> Tensor:
+        """Send `sent[r]` rows to each rank r, and return the `received[r]` rows from each."""
+        result, self._link = _AllToAll.apply(rows, self._link, self.ranks.group, list(sent), list(received), grad_scale)
+        return result
+
+    # FSDP2 averages gradients over ranks, while an expert sums over every rank's tokens. So between these two
+    # calls, and only there, gradients are divided by the number of ranks.
+    def to_experts(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return self.send(rows, sent, received, self.ranks.size)
+
+    def from_experts(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return self.send(rows, sent, received, 1 / self.ranks.size)
+
+    def precede(self, values: T) -> T:
+        """Make `values` depend on the whole exchange so far, for when they may not use the last rows received."""
+        if not self._link.requires_grad:
+            return values
+        return tree_map(lambda leaf: _After.apply(leaf, self._link) if holds_float_tensor(leaf) else leaf, values)
+
+
+def holds_float_tensor(values: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in tree_leaves(values))
+
+
+def _all_to_all(rows: Tensor, group: dist.ProcessGroup, sent: list[int], received: list[int]) -> Tensor:
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
+    return result
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, link: Tensor, group: Any, sent: list[int], received: list[int], grad_scale: float
+    ) -> Any:
+        ctx.way_back, ctx.grad_scale = (group, received, sent), grad_scale
+        return _all_to_all(rows, group, sent, received), torch.empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, link: Tensor) -> Any:
+        grad_rows = _all_to_all(grad, *ctx.way_back).mul_(ctx.grad_scale) if grad.is_floating_point() else None
+        return grad_rows, link, None, None, None, None
+
+
+class _After(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, link: Tensor) -> Tensor:
+        # Checkpointing replays a forward pass from the first use of a saved tensor, and only up to the last one
+        # saved. Saving one here makes every rank replay the whole exchange, before any part of its backward.
+        ctx.save_for_backward(link)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (link,) = ctx.saved_tensors
+        return grad, torch.zeros_like(link)

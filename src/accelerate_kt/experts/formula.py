@@ -1,0 +1,121 @@
+"""Working out what a module of stacked experts computes, by comparing its own forward pass with the engine's."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accelerate_kt.experts.kernel import Activation, Projection, run_experts
+from accelerate_kt.experts.layer import Slot
+from accelerate_kt.experts.placement import substituted
+
+DOWN = "down_proj"
+_TOKEN_SIZES = (0.5, 2.0, 8.0, 32.0)  # large enough to reach a clamp, small enough to tell activations apart
+_TOLERANCE = 1e-4
+_ACTIVATIONS = {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}
+
+
+class Formula(NamedTuple):
+    is_transposed: bool  # weights are [experts, in, out]
+    activation: str  # an attribute of the module, or one of _ACTIVATIONS
+    gate_half: int | None  # the half of the first projection that is activated; None for all of it
+
+    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+        return Projection(weight.mT if self.is_transposed else weight, bias)
+
+    def activation_of(self, module: nn.Module) -> Activation:
+        activate = _ACTIVATIONS.get(self.activation) or getattr(module, self.activation)
+        half = self.gate_half
+        if half is None:
+            return activate
+        return lambda raised: activate(raised.chunk(2, -1)[half].contiguous()) * raised.chunk(2, -1)[1 - half]
+
+
+def up_name(module: nn.Module) -> str | None:
+    """The name of the first projection, if the module holds stacked experts."""
+    stacks = {name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3}
+    return next((name for name in ("gate_up_proj", "up_proj") if {name, DOWN} <= stacks), None)
+
+
+def combine(module: Any, run: Callable[..., Tensor], tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """The module's result, given `run`, which sums weighted expert outputs."""
+    if not getattr(module, "has_post_expert_norm", False):
+        return run(tokens, choices, weights)
+    # The norm comes before the weighting and belongs to the dense part, so each choice is run as a token of its own.
+    single = choices.reshape(-1, 1)
+    outputs = run(tokens.repeat_interleave(choices.shape[1], dim=0), single, torch.ones_like(weights).reshape(-1, 1))
+    normed = module._apply_post_expert_norm(outputs, single.flatten().clamp(max=len(module.down_proj) - 1))
+    return (normed.view(*choices.shape, tokens.shape[1]) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+
+
+def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
+    # Random stand-ins for the weights: the real ones may be zeros, not loaded on this rank, or too coarse to compare.
+    stand_ins = {
+        Slot(part, key): _stand_in(parameter)
+        for part in module.modules()
+        for key, parameter in part.named_parameters(recurse=False)
+    }
+    was_training = module.training
+    with (
+        torch.no_grad(),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+        torch.autocast("cpu", enabled=False),
+        substituted(stand_ins),
+    ):
+        try:
+            module.train()  # so that dropout shows
+            return _matching_formula(name, module, up)
+        finally:
+            module.train(was_training)
+
+
+def _matching_formula(name: str, module: Any, up: str) -> Formula:
+    # Transformers wraps `forward` to pick a kernel, which may need a GPU. The wrapped one is the definition.
+    forward = inspect.unwrap(type(module).forward)
+    num_experts = len(module.down_proj)
+    generator = torch.Generator().manual_seed(0)
+    choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(_TOKEN_SIZES) // 2))[:, :num_experts]
+    weights = torch.rand(choices.shape, generator=generator) + 0.5
+    failure = None
+    for formula in _candidates(module, up):
+        first, second = (
+            formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
+        )
+        tokens = torch.randn(len(_TOKEN_SIZES), first.weight.shape[2], generator=generator)
+        tokens *= torch.tensor(_TOKEN_SIZES)[:, None] / tokens.shape[1] ** 0.5
+        try:
+            run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
+            ours = combine(module, run, tokens, choices, weights)
+            theirs = forward(module, tokens, choices, weights)
+            if ours.shape == theirs.shape and ((ours - theirs).norm(dim=1) <= _TOLERANCE * theirs.norm(dim=1)).all():
+                return formula
+        except Exception as error:  # a wrong guess fails in whatever way the module's own code does
+            failure = error
+    raise ValueError(
+        f"`{name}` ({type(module).__name__}) does not compute what the expert engine would. Its forward must take "
+        f"(hidden_states, top_k_index, top_k_weights) and return, for each token, the weighted sum of "
+        f"{DOWN}(activation({up}(token))). Put an unusual activation in a method `_apply_gate({up}_output)`, or "
+        "write the experts as an `nn.ModuleList` of MLPs."
+    ) from failure
+
+
+def _candidates(module: nn.Module, up: str) -> Iterator[Formula]:
+    declared = bool(getattr(module, "is_transposed", False))
+    for is_transposed in (declared, not declared):
+        if hasattr(module, "_apply_gate") and getattr(module, "has_gate", True):
+            yield Formula(is_transposed, "_apply_gate", None)
+        for activation in ["act_fn"] if hasattr(module, "act_fn") else _ACTIVATIONS:
+            for gate_half in (0, 1) if up == "gate_up_proj" else (None,):
+                yield Formula(is_transposed, activation, gate_half)
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    """Random fp32 values of the same shape. Experts overlap, so a layer of any size costs about one expert."""
+    shift, one_expert = 16, torch.empty(parameter.shape[1:], device="meta")
+    size = one_expert.numel() + shift * len(parameter)
+    values = torch.randn(size, generator=torch.Generator().manual_seed(size), device="cpu")
+    return values.as_strided(parameter.shape, (shift, *one_expert.stride()))

@@ -1,0 +1,116 @@
+"""LoRA on stacked experts, kept as two thin factors. PEFT alone would build a full-size weight at every forward pass.
+
+PEFT stores all experts' factors in two matrices. Expert `e` is `A.view(E, r, in)[e]` and `B.view(out, r, E)[:, :, e]`.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from accelerate_kt.experts.exchange import Exchange
+from accelerate_kt.experts.kernel import Projection
+from accelerate_kt.experts.layer import ExpertLayer, Slot
+from accelerate_kt.experts.shards import like_shard, local
+
+
+def is_param_wrapper(module: nn.Module) -> bool:
+    return hasattr(module, "parameter_name") and hasattr(module, "_activate_lora")
+
+
+class StackedLora:
+    """The `ParamWrapper`s around one layer. They stay in place, so that PEFT still switches, saves and merges."""
+
+    def __init__(self, layer: ExpertLayer, wrappers: list[Any]) -> None:
+        self._layer, self._wrappers = layer, wrappers
+        self._active: list[tuple[Any, str]] = []  # (wrapper, adapter name), while a forward pass is inside PEFT
+        for wrapper in wrappers:
+            if wrapper.get_param().ndim != 3:
+                raise ValueError(
+                    f"The expert engine cannot put LoRA on `{layer.name}.{wrapper.parameter_name}`. Name only the "
+                    "experts' 3-D weights in `target_parameters`."
+                )
+
+    def slots(self) -> list[Slot]:
+        return [
+            Slot(factor, "weight", is_adapter=True)
+            for wrapper in self._wrappers
+            for factor in (*wrapper.lora_A.values(), *wrapper.lora_B.values())
+        ]
+
+    def take_over(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper._activate_lora = functools.partial(self._activate, wrapper)
+            wrapper.get_delta_weight = functools.partial(self._delta_weight, wrapper)
+
+    def added_to(self, projection: Projection, name: str, is_transposed: bool, exchange: Exchange | None) -> Projection:
+        pairs = []
+        for wrapper, adapter in self._active:
+            if wrapper.parameter_name == name:
+                left, right = self._factors(wrapper, adapter, exchange)
+                pairs.append((right.mT, left.mT) if is_transposed else (left, right))
+        if not pairs:
+            return projection
+        lefts, rights = zip(*pairs, strict=True)
+        return projection._replace(lora_a=torch.cat(rights, 1).contiguous(), lora_b=torch.cat(lefts, 2).contiguous())
+
+    @contextmanager
+    def _activate(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:
+        outer = self._active
+        self._active = outer + [(wrapper, adapter) for adapter in adapters if adapter in wrapper.lora_A]
+        try:
+            yield
+        finally:
+            self._active = outer
+
+    def _delta_weight(self, wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
+        """What a merge adds to the weight. PEFT's own fails on shards that do not end at an expert's edge."""
+        ranks, weight = self._layer.ranks, wrapper.get_param()
+        left, right = self._factors(wrapper, adapter, None if ranks is None else Exchange(ranks, self._layer.name))
+        return like_shard((left.float() @ right.float()).to(weight.dtype), weight)
+
+    def _factors(self, wrapper: Any, adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
+        """Two factors of the local experts, whose product has the shape of the stored weight."""
+        a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+        num_experts = self._layer.num_experts
+        rank = len(a) // num_experts
+        if exchange is None:
+            b = b.unflatten(1, (rank, num_experts)).permute(2, 0, 1)
+        elif isinstance(a, DTensor) and isinstance(b, DTensor):
+            a, b = _fetch_rows_of_a(a, num_experts, exchange), _fetch_columns_of_b(b, num_experts, exchange)
+        else:
+            raise RuntimeError(
+                f"Adapter `{adapter}` was added to `{self._layer.name}` after its experts were split between ranks. "
+                "Add every adapter before `prepare`."
+            )
+        a, b = a.unflatten(0, (len(b), rank)), b * wrapper.scaling[adapter]
+        return (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+
+
+def _fetch_rows_of_a(a: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+    ranks, rank = exchange.ranks, len(a) // num_experts
+    stored = ranks.parts(len(a))
+    needed = [range(experts.start * rank, experts.stop * rank) for experts in ranks.parts(num_experts)]
+    if stored == needed:
+        return local(a)
+    sent = [_overlap(stored[ranks.rank], rows) for rows in needed]
+    return exchange.send(local(a), sent, [_overlap(rows, needed[ranks.rank]) for rows in stored])
+
+
+def _fetch_columns_of_b(b: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+    """Each rank stores some rows of B for all experts, and needs all rows for its own: [experts, out, rank]."""
+    ranks, rank = exchange.ranks, b.shape[1] // num_experts
+    rows = [len(part) for part in ranks.parts(len(b))]
+    experts = [len(part) for part in ranks.parts(num_experts)]
+    by_expert = local(b).unflatten(1, (rank, num_experts)).permute(2, 0, 1).flatten(0, 1)
+    received = [experts[ranks.rank] * count for count in rows]
+    pieces = exchange.send(by_expert, [count * rows[ranks.rank] for count in experts], received).split(received)
+    return torch.cat([piece.view(experts[ranks.rank], n, rank) for piece, n in zip(pieces, rows, strict=True)], 1)
+
+
+def _overlap(first: range, second: range) -> int:
+    return len(range(max(first.start, second.start), min(first.stop, second.stop)))

@@ -1,0 +1,107 @@
+"""Tensors that are spread over ranks.
+
+A stacked expert parameter, like a dense one under FSDP2, is a DTensor. A parameter of one listed expert is a plain
+tensor on the rank that owns the expert, and an empty one on the others. Anything else is whole on every rank.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from accelerate_kt.experts.ranks import HostRanks
+
+_OWNER = "_kt_owner"
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def like_shard(values: Tensor, like: Tensor) -> Tensor:
+    """This rank's `values`, as its part of a tensor that is spread like `like`."""
+    if not isinstance(like, DTensor):
+        return values
+    return DTensor.from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def owner_of(parameter: Tensor | None) -> int | None:
+    return getattr(parameter, _OWNER, None)
+
+
+def split_parameter(parameter: nn.Parameter, owner: int | None, ranks: HostRanks) -> nn.Parameter:
+    """Rank 0's values, cut along the first dimension or else given whole to `owner`. Collective."""
+    if owner is None:
+        parts = ranks.parts(len(parameter))
+        values = _send_rows(parameter.detach(), parts, ranks)
+        strides = torch.empty(parameter.shape, device="meta").stride()
+        values = DTensor.from_local(values, ranks.mesh, [Shard(0)], shape=parameter.shape, stride=strides)
+        return nn.Parameter(values, parameter.requires_grad)
+    parts = [range(len(parameter) if rank == owner else 0) for rank in range(ranks.size)]
+    owned = nn.Parameter(_send_rows(parameter.detach(), parts, ranks), parameter.requires_grad)
+    setattr(owned, _OWNER, owner)
+    return owned
+
+
+def _send_rows(whole: Tensor, parts: list[range], ranks: HostRanks) -> Tensor:
+    values = torch.empty(len(parts[ranks.rank]), *whole.shape[1:], dtype=whole.dtype, device="cpu")
+    if ranks.rank == 0:
+        values.copy_(whole[parts[0].start : parts[0].stop])
+        for rank, part in enumerate(parts):
+            if rank and part:
+                dist.send(whole[part.start : part.stop].contiguous(), rank, group=ranks.group)
+    elif len(values):
+        dist.recv(values, 0, group=ranks.group)
+    return values
+
+
+def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, ranks: HostRanks) -> None:
+    """Copy this rank's part of rank 0's `whole` into `target`. Collective."""
+    if owner is not None:
+        _fill_owned(target, whole, owner, ranks)
+    elif isinstance(target, DTensor):
+        source = torch.empty(target.shape, dtype=target.dtype) if whole is None else whole.to(target.dtype)
+        local(target).copy_(local(distribute_tensor(source, target.device_mesh, target.placements)))
+    else:
+        source = torch.empty(target.shape, dtype=target.dtype) if whole is None else whole.to(target.dtype).contiguous()
+        dist.broadcast(source, 0, group=ranks.group)
+        target.copy_(source)
+
+
+def _fill_owned(target: Tensor, whole: Tensor | None, owner: int, ranks: HostRanks) -> None:
+    if whole is not None and owner == 0:
+        target.copy_(whole)
+    elif whole is not None:
+        dist.send(whole.to(target.dtype).contiguous(), owner, group=ranks.group)
+    elif ranks.rank == owner:
+        dist.recv(target, 0, group=ranks.group)
+
+
+def gather_on_main(held: Mapping[Any, Any], ranks: HostRanks) -> dict[Any, Any]:
+    """Whole CPU values on rank 0, and nothing elsewhere. An entry that rank 0 lacks comes from the rank that has it."""
+    gathered: dict[Any, Any] = {}
+    tied: dict[int, Any] = {}
+    for key, value in held.items():
+        if id(value) not in tied:
+            whole: Any = value
+            if isinstance(value, DTensor):  # FSDP2 may have offloaded it from its mesh's device
+                whole = whole.detach().to(value.device_mesh.device_type).full_tensor()
+            if isinstance(whole, Tensor):
+                whole = whole.detach().cpu() if ranks.rank == 0 else None
+            tied[id(value)] = whole
+        gathered[key] = tied[id(value)]
+    keys = ranks.share(list(held))
+    known = set(keys[0])
+    for rank in range(1, ranks.size):
+        for key in [key for key in keys[rank] if key not in known]:
+            known.add(key)
+            if ranks.rank == rank:
+                dist.send_object_list([held[key]], 0, group=ranks.group)
+            elif ranks.rank == 0:
+                box: list[Any] = [None]
+                dist.recv_object_list(box, rank, group=ranks.group)
+                gathered[key] = box[0].detach() if isinstance(box[0], Tensor) else box[0]
+    return gathered if ranks.rank == 0 else {}

@@ -1,0 +1,85 @@
+"""Experts stacked in 3-D weights, as in Transformers."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from accelerate_kt.experts.compute import precision_of
+from accelerate_kt.experts.exchange import Exchange
+from accelerate_kt.experts.formula import DOWN, combine, infer_formula
+from accelerate_kt.experts.kernel import Projection, run_experts
+from accelerate_kt.experts.layer import ExpertLayer, Slot
+from accelerate_kt.experts.lora import StackedLora
+from accelerate_kt.experts.shards import local
+
+
+class StackedLayer(ExpertLayer):
+    def __init__(self, name: str, module: nn.Module, up: str, lora_wrappers: list[nn.Module]) -> None:
+        super().__init__(name, module, len(getattr(module, DOWN)))
+        self._up = up
+        names = (up, f"{up}_bias", DOWN, f"{DOWN}_bias")
+        self._weights = [Slot(module, name) for name in names if module._parameters.get(name) is not None]
+        # Only this module's own forward pass is replaced. A norm after the experts stays with the dense part.
+        norm = module.post_expert_norm if getattr(module, "has_post_expert_norm", False) else nn.Identity()
+        assert isinstance(norm, nn.Module)
+        self.require_understood(
+            [*module.named_parameters(), *module.named_buffers()],
+            [*(slot.parameter for slot in self._weights), *norm.parameters()],
+        )
+        self._lora = StackedLora(self, lora_wrappers)
+        self._formula = infer_formula(name, module, up)
+        self._signature = inspect.signature(module.forward)
+
+    def slots(self) -> list[Slot]:
+        return self._weights + self._lora.slots()
+
+    def take_over(self) -> None:
+        self.module.forward = self.forward
+        self._lora.take_over()
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        states, choices, weights = self._signature.bind(*args, **kwargs).args
+        tokens, choices, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (states, choices, weights))
+        return combine(self.module, self._run_on_host, tokens, choices, weights).reshape(states.shape)
+
+    def _run_on_host(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        if choices.shape != weights.shape or len(choices) != len(tokens):
+            raise ValueError(
+                f"`{self.name}` got {len(tokens)} tokens with expert indices {tuple(choices.shape)} and routing "
+                f"weights {tuple(weights.shape)}. Pass one weight for each index, and one row of each for each token."
+            )
+        run = self._run_local if self.ranks is None else self._run_split
+        inputs = tokens.to(precision_of(tokens)).cpu()
+        with torch.autocast("cpu", enabled=False):
+            result = run(inputs, choices.cpu().long(), weights.cpu())
+        return result.to(tokens.device).to(tokens.dtype)
+
+    def _run_split(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """A token goes once to each rank that holds any of its experts, and that rank's sum comes back."""
+        assert self.ranks is not None
+        parts = self.ranks.parts(self.num_experts)
+        rows_by_rank = [((choices >= p.start) & (choices < p.stop)).any(1).nonzero().flatten() for p in parts]
+        rows, sent = torch.cat(rows_by_rank), [len(rows) for rows in rows_by_rank]
+        exchange = Exchange(self.ranks, self.name)
+        needs_grad = tokens.requires_grad or weights.requires_grad or self.trains()
+        received = [counts[self.ranks.rank] for counts in exchange.agree(sent, needs_grad)]
+        tokens_here, choices_here, weights_here = (
+            exchange.to_experts(tensor.index_select(0, rows), sent, received) for tensor in (tokens, choices, weights)
+        )
+        sums = self._run_local(tokens_here, choices_here - self.local_experts.start, weights_here, exchange)
+        return torch.zeros_like(tokens).index_add(0, rows, exchange.from_experts(sums, received, sent))
+
+    def _run_local(self, tokens: Tensor, choices: Tensor, weights: Tensor, exchange: Exchange | None = None) -> Tensor:
+        up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
+        return run_experts(tokens, choices, weights, up, self._formula.activation_of(self.module), down)
+
+    def _projection(self, name: str, exchange: Exchange | None) -> Projection:
+        weight, bias = getattr(self.module, name), getattr(self.module, f"{name}_bias", None)
+        if isinstance(weight, DTensor) != (exchange is not None):
+            raise RuntimeError(f"`{self.name}.{name}` was replaced after `prepare`. Change the model before `prepare`.")
+        projection = self._formula.projection(local(weight), None if bias is None else local(bias))
+        return self._lora.added_to(projection, name, self._formula.is_transposed, exchange)

@@ -1,0 +1,46 @@
+"""Faults of older upstream releases that would stop a MoE from being sharded."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from accelerate_kt.patching.upstream import release
+
+
+@contextmanager
+def older_release_fixes(accelerator: Any, model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        if release() < (1, 15):
+            stack.enter_context(_tied_embeddings_in_root(model))
+        if release() < (1, 16) and accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+            stack.enter_context(_buffers_not_persistent(model))
+        yield
+
+
+@contextmanager
+def _tied_embeddings_in_root(model: nn.Module) -> Iterator[None]:
+    """1.14 shards a tied embedding apart from its head, which torch refuses. Unseen, both stay with the root."""
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    embedding, head = (getattr(getattr(model, getter, lambda: None)(), "weight", None) for getter in getters)
+    hidden = getters if head is not None and head is embedding else ()
+    vars(model).update(dict.fromkeys(hidden, lambda: None))
+    try:
+        yield
+    finally:
+        for getter in hidden:
+            del vars(model)[getter]
+
+
+@contextmanager
+def _buffers_not_persistent(model: nn.Module) -> Iterator[None]:
+    """Before 1.16, RAM-efficient loading crashes on a persistent buffer, but carries the other kind over."""
+    originals = {module: module._non_persistent_buffers_set for module in model.modules()}
+    for module in originals:
+        module._non_persistent_buffers_set = set(module._buffers)
+    try:
+        yield
+    finally:
+        for module, names in originals.items():
+            module._non_persistent_buffers_set = names

@@ -1,0 +1,77 @@
+"""FSDP2 without an accelerator. torch shards over gloo as it is; only Accelerate's view of the job needs to change."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import ParallelismConfig, PartialState
+from accelerate.utils import DistributedType, parse_flag_from_env
+
+from accelerate_kt.config.keys import ENABLED
+
+
+def lacks_accelerator() -> bool:
+    """Whether there is no device that FSDP2 can shard over."""
+    return PartialState.default_device.fget(None).type in ("cpu", "mps")
+
+
+def must_run_on_cpu(fsdp_plugin: Any = None) -> bool:
+    """Whether this process is one rank of an FSDP2 or KT job whose ranks can meet only over gloo."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return False
+    if fsdp_plugin is not None:
+        wants_fsdp2 = fsdp_plugin.fsdp_version == 2
+    else:
+        wants_fsdp2 = parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") == "2"
+    if not (wants_fsdp2 or ENABLED.from_environment()):
+        return False
+    return parse_flag_from_env("ACCELERATE_USE_CPU") or lacks_accelerator()
+
+
+def promote_to_fsdp2(state: Any, fsdp_plugin: Any) -> None:
+    """Upstream drops the plugin on CPU, and runs DDP."""
+    is_on_gloo = state.device.type == "cpu" and state.distributed_type in ("MULTI_CPU", "FSDP")
+    if not is_on_gloo or getattr(state, "fsdp_plugin", None) is not None:
+        return
+    if fsdp_plugin.fsdp_version != 2:
+        warnings.warn("FSDP1 cannot run on CPU, so this job uses DDP. Set `fsdp_version` to 2 to shard.", stacklevel=2)
+        return
+    if state.mixed_precision != "no":
+        fsdp_plugin.set_mixed_precision(state.mixed_precision)
+    if getattr(fsdp_plugin.cpu_offload, "pin_memory", False):  # only an accelerator's driver can pin
+        fsdp_plugin.cpu_offload = dataclasses.replace(fsdp_plugin.cpu_offload, pin_memory=False)
+    state.fsdp_plugin = fsdp_plugin
+    # Both, because every later AcceleratorState() copies PartialState over itself.
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+
+def require_one_job(state: Any) -> None:
+    """Refuse to go on as unrelated jobs, each of which would train alone and overwrite the others' output."""
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    if state.distributed_type == DistributedType.NO and processes > 1:
+        raise ValueError(
+            f"{processes} processes were started for FSDP2 or KT, but this one was set up to run alone. Start the job "
+            "with `accelerate launch --use_kt` or `accelerate launch --use_fsdp --fsdp_version 2`."
+        )
+
+
+@contextmanager
+def cpu_mesh(accelerator: Any) -> Iterator[None]:
+    """Show upstream a CPU mesh. torch's default is for the accelerator it was built for, present or not."""
+    state = accelerator.state
+    if accelerator.device.type != "cpu" or state.device_mesh is not None:
+        yield
+        return
+    given = state.parallelism_config
+    state.parallelism_config = ParallelismConfig(dp_shard_size=state.num_processes)
+    state.device_mesh = torch.distributed.device_mesh.init_device_mesh(
+        "cpu", (state.num_processes,), mesh_dim_names=tuple(state.parallelism_config.fsdp_dim_names)
+    )
+    try:
+        yield
+    finally:
+        state.parallelism_config, state.device_mesh = given, None

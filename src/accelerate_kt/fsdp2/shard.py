@@ -1,0 +1,89 @@
+"""Sharding a model with KT on: experts between the hosts, and the rest under FSDP2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+
+from accelerate_kt.experts.attach import host_slots, require_loaded, split
+from accelerate_kt.experts.layer import Slot
+from accelerate_kt.experts.listed import ListedLayer
+from accelerate_kt.experts.placement import give_fp32_masters, hidden
+from accelerate_kt.experts.ranks import HostRanks, host_ranks
+from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
+from accelerate_kt.fsdp2.optimizer import following_parameters
+from accelerate_kt.integrations.save_pretrained import gather_before_saving
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return isinstance(getattr(model, "_orig_mod", model), FSDPModule)
+
+
+def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> nn.Module:
+    """Collective. Returns the model to train, with the optimizers pointing at its new parameters."""
+    ranks = host_ranks()
+    with ranks.failing_together():
+        kernel_slots = _kernel_slots(model)
+        _require_scalable(accelerator, model)
+        if ranks.rank == 0:
+            require_loaded(model)
+    _require_same_experts(model, ranks)
+
+    with following_parameters(model, optimizers, ranks):
+        split(model, ranks)
+        give_fp32_masters(host_slots(model))  # after the split, so that no rank widens another's experts
+        # Hidden, not `ignored_modules`: upstream moves, replaces and overwrites ignored parameters.
+        with hidden([*host_slots(model), *kernel_slots]):
+            (model,) = accelerator._prepare_fsdp2(model)
+
+    for layer in hosted_layers(model):
+        if isinstance(layer, ListedLayer):
+            itself = {layer.block, *layer.module.modules()}
+            for module in layer.block.modules():
+                if isinstance(module, FSDPModule) and module not in itself:
+                    layer.finish_rounds_before(module)
+    if hasattr(model, "generate"):
+        register_fsdp_forward_method(getattr(model, "_orig_mod", model), "generate")
+    if hosted_layers(model):
+        gather_before_saving(model)
+    return model
+
+
+def _kernel_slots(model: nn.Module) -> list[Slot]:
+    """The experts' parameters in a model that kt-kernel has wrapped."""
+    slots = [
+        Slot(module, name)
+        for wrapper in kernel_wrappers(model)
+        for module in wrapper.get_submodule(str(wrapper._experts_attr)).modules()
+        for name, _ in module.named_parameters(recurse=False)
+    ]
+    if any(slot.parameter.requires_grad for slot in slots):
+        raise NotImplementedError(
+            "Experts that kt-kernel has wrapped cannot train under FSDP2. Launch one process, or load the model with "
+            "stock Transformers so that accelerate-kt runs the experts."
+        )
+    return slots
+
+
+def _require_scalable(accelerator: Any, model: nn.Module) -> None:
+    # Only its owner would see an overflow in such an expert, so ranks could disagree about skipping a step.
+    if accelerator.scaler is not None and any(
+        isinstance(la, ListedLayer) and la.trains() for la in hosted_layers(model)
+    ):
+        raise ValueError("A list of experts cannot train on several ranks with fp16 loss scaling. Use bf16.")
+
+
+def _require_same_experts(model: nn.Module, ranks: HostRanks) -> None:
+    own = [
+        f"`{layer.name}` with {slot.parameter.dtype} {tuple(slot.parameter.shape)}, "
+        f"requires_grad={slot.parameter.requires_grad}"
+        for layer in hosted_layers(model)
+        for slot in layer.slots()
+    ]
+    first, *others = ranks.share([*own, "no more experts"])
+    for rank, other in enumerate(others, 1):
+        for expected, found in zip(first, other, strict=False):
+            if expected != found:
+                raise ValueError(f"Rank 0 has {expected}, but rank {rank} has {found}. Build one model on every rank.")

@@ -1,0 +1,91 @@
+"""Patches for Transformers' `Trainer`, applied when an `Accelerator` with KT or FSDP2 is made beside it."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers
+from accelerate_kt.integrations.save_pretrained import state_to_save
+from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.prepare import place_experts
+
+Original = Callable[..., Any]
+
+
+@functools.cache
+def patch_trainer() -> None:
+    # A release without one of these methods does not have its fault either.
+    patches = [patch for patch in patches_in(sys.modules[__name__]) if hasattr(Trainer, patch.name)]
+    apply(patches, aliases_in="transformers.trainer")
+
+
+def _uses_kt(trainer: Trainer) -> bool:
+    return trainer.accelerator.state.kt_config is not None
+
+
+@around(
+    Trainer,
+    "_move_model_to_device",
+    why="Trainer moves the whole model to the accelerator before `prepare` sees it.",
+    until="Trainer leaves placement to `prepare`.",
+)
+def move_model(original: Original, self: Trainer, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if _uses_kt(self):
+        place_experts(self.accelerator, model)
+    return original(self, model, *args, **kwargs)
+
+
+@around(
+    Trainer,
+    "_wrap_model",
+    why="DataParallel would copy the experts to every GPU, and Trainer would then skip `prepare`.",
+    until="Trainer drops DataParallel.",
+)
+def wrap_model(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> Any:
+    if _uses_kt(self) and self.args.n_gpu > 1:
+        raise ValueError(
+            f"One process sees {self.args.n_gpu} GPUs, and host experts cannot run under DataParallel. Launch with "
+            f"`--num_processes {self.args.n_gpu}`, or choose one GPU with `--gpu_ids 0`."
+        )
+    return original(self, *args, **kwargs)
+
+
+@around(
+    Trainer,
+    "_has_mixed_mesh_grads",
+    why="With two meshes Trainer clips by itself: it stacks norms from two devices, and does not unscale.",
+    until="Trainer always calls `Accelerator.clip_grad_norm_`.",
+)
+def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) -> bool:
+    return not hosted_layers(model) and original(self, model)
+
+
+@around(
+    Trainer,
+    "save_model",
+    why="With SHARDED_STATE_DICT it silently writes nothing. Otherwise it gathers frozen experts for an adapter.",
+    until="Trainer saves sharded models, and gathers only what it writes.",
+)
+def save_model(original: Original, self: Trainer, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    accelerator, model = self.accelerator, self.model
+    if not accelerator.is_fsdp2 or model is None:
+        return original(self, output_dir, _internal_call)
+    is_sharded = "SHARDED_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)
+    is_adapter = hasattr(model, "peft_config")
+    if has_split_experts(model) and (is_adapter or not (is_sharded and _internal_call)):
+        state = state_to_save(model)
+    elif is_sharded and not _internal_call:  # a checkpoint holds the sharded weights anyway
+        state = accelerator.get_state_dict(model)
+    else:
+        return original(self, output_dir, _internal_call)
+    if self.args.should_save:
+        self._save(os.fspath(output_dir or self.args.output_dir or "."), state_dict=state)
+    accelerator.wait_for_everyone()
+    if self.args.push_to_hub and not _internal_call:
+        self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+    return None

@@ -1,0 +1,161 @@
+"""What `Accelerator.prepare` does with KT on."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from torch import nn
+from torch.optim import Optimizer
+
+from accelerate_kt.config import keys
+from accelerate_kt.config.plugin import settings_of
+from accelerate_kt.experts.attach import attach, host_slots, require_loaded
+from accelerate_kt.experts.find import no_experts_error
+from accelerate_kt.experts.placement import give_fp32_masters
+from accelerate_kt.experts.ranks import host_ranks
+from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
+from accelerate_kt.experts.summary import describe
+from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, reshard
+from accelerate_kt.fsdp2.shard import is_sharded, shard
+from accelerate_kt.log import announce
+
+
+def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[Any], device_placement: Any) -> Any:
+    models = [obj for obj in objects if isinstance(obj, nn.Module)]
+    _adopt(accelerator, models)
+    if not accelerator.is_fsdp2 or len(models) > 1:  # upstream refuses the second case
+        return upstream(*objects, device_placement=device_placement)
+
+    # Upstream pairs an optimizer with the new parameters by their addresses, which empty shards and host tensors
+    # confuse. So it gets the model alone first, then each optimizer, then the rest: a scheduler needs its optimizer.
+    optimizers = [obj for obj in objects if isinstance(obj, Optimizer)]
+    prepared: dict[int, Any] = {id(model): _prepare_sharded(accelerator, model, optimizers) for model in models}
+    prepared |= {id(optimizer): accelerator.prepare_optimizer(optimizer) for optimizer in optimizers}
+    for obj in prepared.values():
+        obj._is_accelerate_prepared = True
+    results = tuple(prepared[id(obj)] if id(obj) in prepared else upstream(obj) for obj in objects)
+    return results if len(results) > 1 else results[0]
+
+
+def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
+    if is_sharded(model):
+        if model not in accelerator._models:
+            accelerator._models.append(model)
+        return model
+    if accelerator.verify_device_map(model) and not _bypasses_device_map(accelerator, model):
+        raise ValueError("FSDP2 cannot shard a model with a `device_map`. Load it with `device_map=None`.")
+    model = shard(accelerator, model, optimizers)
+    _announce_summary(accelerator, model)
+    return model
+
+
+def prepare_model(
+    accelerator: Any, upstream: Callable[..., Any], model: nn.Module, device_placement: Any, evaluation_mode: bool
+) -> nn.Module:
+    is_new = not getattr(model, "_is_accelerate_prepared", False)
+    place_experts(accelerator, model, evaluation_mode)
+    if kernel_wrappers(model) and accelerator.state.kt_config.skip_device_placement:
+        device_placement = False
+    bypass = {"ACCELERATE_BYPASS_DEVICE_MAP": "true"} if _bypasses_device_map(accelerator, model) else {}
+    with patch_environment(**bypass):
+        model = upstream(model, device_placement, evaluation_mode)
+    if is_new:
+        _announce_summary(accelerator, model)
+    return model
+
+
+def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = False) -> None:
+    """Make the model safe to move to the accelerator, and to load a checkpoint into."""
+    _adopt(accelerator, [model])
+    if not accelerator.is_fsdp2:  # else sharding does the rest
+        require_loaded(model)
+        if not evaluation_mode:
+            give_fp32_masters(host_slots(model))
+
+
+def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
+    """Refuse an optimizer that would train the wrong thing. Some faults show only once all have been prepared."""
+    if getattr(optimizer, "_is_accelerate_prepared", False):
+        return
+    if accelerator.is_fsdp2:
+        for model in accelerator._models:
+            reshard(model)
+        adapt_optimizer(optimizer, accelerator._models)
+    checked = False
+
+    def check_once(*_: Any) -> None:
+        nonlocal checked
+        if not checked:
+            _require_all_optimized(accelerator, optimizer)
+            checked = True
+
+    getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check_once)
+
+
+def _require_all_optimized(accelerator: Any, optimizer: Optimizer) -> None:
+    own = set(parameters_of(optimizer))
+    optimized = own.union(*map(parameters_of, accelerator._optimizers))
+    for model in accelerator._models:
+        if hosted_layers(model) and not own.isdisjoint(model.parameters()):
+            reshard(model)
+            if missed := [name for name, p in model.named_parameters() if p.requires_grad and p not in optimized]:
+                raise ValueError(
+                    f"{len(missed)} parameters have `requires_grad` but are in no prepared optimizer, so they would "
+                    f"never train: `{missed[0]}` is the first. Add them, or freeze them with `requires_grad_(False)`."
+                )
+
+
+def _adopt(accelerator: Any, models: Sequence[nn.Module]) -> None:
+    """Put the models' experts on the engine. A model without any may only accompany one that has them."""
+    if not models:
+        return
+    plugin = accelerator.state.kt_config
+    plugin.validate_distributed_setup(
+        accelerator.distributed_type, is_fsdp2=accelerator.is_fsdp2, num_processes=accelerator.num_processes
+    )
+    if plain := [model for model in models if not kernel_wrappers(model) and not hosted_layers(model)]:
+        with _failing_together(accelerator):
+            _require_supported_job(accelerator)
+            settings = settings_of(plugin)
+            for model in plain:
+                attach(model, settings)
+            candidates = [model for model in plain if any(True for _ in model.parameters())]
+            if candidates and not _has_met_experts(accelerator, models):
+                raise no_experts_error(candidates[0], settings.get(keys.EXPERT_MODULES))
+    accelerator._kt_has_met_experts = _has_met_experts(accelerator, models)
+
+
+def _has_met_experts(accelerator: Any, models: Sequence[nn.Module]) -> bool:
+    earlier = getattr(accelerator, "_kt_has_met_experts", False)
+    return earlier or any(hosted_layers(model) or kernel_wrappers(model) for model in models)
+
+
+def _failing_together(accelerator: Any) -> AbstractContextManager[None]:
+    return host_ranks().failing_together() if accelerator.is_fsdp2 else nullcontext()
+
+
+def _require_supported_job(accelerator: Any) -> None:
+    if accelerator.fp8_enabled:
+        raise ValueError("Host experts cannot be combined with fp8 mixed precision. Use bf16.")
+    for size, technique in (("tp_size", "tensor"), ("cp_size", "context"), ("sp_size", "sequence")):
+        if getattr(accelerator.parallelism_config, size, 1) > 1:
+            raise ValueError(f"Host experts cannot be combined with {technique} parallelism. Set `{size}` to 1.")
+
+
+def _bypasses_device_map(accelerator: Any, model: nn.Module) -> bool:
+    return accelerator.state.kt_config.bypass_device_map_check and bool(kernel_wrappers(model))
+
+
+def _announce_summary(accelerator: Any, model: nn.Module) -> None:
+    if not hosted_layers(model):
+        return
+    sharding = f", under FSDP2 on {accelerator.num_processes} ranks" if is_sharded(model) else ""
+    announce(
+        f"{describe(model)} Threads for each rank: {torch.get_num_threads()}. "
+        f"The rest of the model runs on {accelerator.device.type}{sharding}."
+    )
+    if unused := [key.name for key in settings_of(accelerator.state.kt_config) if key.reader == "kt-kernel"]:
+        lora = " Adapters come from PEFT's LoraConfig." if any("lora" in name for name in unused) else ""
+        announce(f"The engine does not use {', '.join(unused)}: only kt-kernel reads them.{lora}")

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from helpers.ranks import RankPool, reset_accelerate
+from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
@@ -19,8 +19,11 @@ def _fresh_state():
 
 @pytest.fixture(scope="session")
 def ranks():
-    """`ranks(n).run(function, ...)` calls a module-level function on n gloo ranks and returns each one's result."""
-    pools = {}
+    """`ranks(n).run(function, ...)` calls a module-level function on n gloo ranks and returns each one's result.
+
+    `ranks(1)` is this process, with no process group.
+    """
+    pools = {1: ThisProcess()}
     yield lambda size: pools.setdefault(size, RankPool(size))
     for pool in pools.values():
         pool.close()

@@ -19,16 +19,12 @@ KINDS = ["qwen", "granite", "gpt_oss", "stacked", "transposed", "listed"]
 MODES = ["frozen", "lora", "full"]
 
 
-def run(ranks, size, function, *args, **kwargs):
-    return [function(*args, **kwargs)] if size == 1 else ranks(size).run(function, *args, **kwargs)
-
-
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_matches_plain_pytorch(ranks, kind, mode, size):
     options = {"kind": kind, "mode": mode, "experts": 5}
-    assert_matches(run(ranks, size, train, options), train_plain(build(**options)))
+    assert_matches(ranks(size).run(train, options), train_plain(build(**options)))
 
 
 @pytest.mark.parametrize("mode", ["lora", "full"])
@@ -48,7 +44,7 @@ def test_three_ranks(ranks, kind, mode, layout):
 @pytest.mark.parametrize(("kind", "mode"), [("qwen", "lora"), ("gpt_oss", "full"), ("listed", "lora")])
 def test_gradient_checkpointing(ranks, kind, mode, checkpointing, size):
     options = {"kind": kind, "mode": mode, "experts": 9}
-    records = run(ranks, size, train, options | {"checkpointing": checkpointing}, gradient_accumulation_steps=6)
+    records = ranks(size).run(train, options | {"checkpointing": checkpointing}, gradient_accumulation_steps=6)
     assert_matches(records, train_plain(build(**options)))
 
 
@@ -97,7 +93,7 @@ def test_optimizer_with_state_before_its_first_step(ranks, kind):
 def test_mixed_precision_from_a_bf16_checkpoint(ranks, kind, mode, size):
     # Two experts, both always chosen: rounding cannot change the routing.
     options = {"kind": kind, "mode": mode, "experts": 2, "dtype": torch.bfloat16}
-    records = run(ranks, size, train, options, mixed_precision="bf16")
+    records = ranks(size).run(train, options, mixed_precision="bf16")
     expected = train_plain(build(**options).float())
 
     torch.testing.assert_close(records[0].losses, expected.losses, rtol=0.02, atol=0)

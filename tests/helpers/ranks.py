@@ -51,6 +51,18 @@ def _serve(rank, size, port, pipe):
         reset_accelerate(environment)
 
 
+class ThisProcess:
+    def run(self, function, *args, **kwargs):
+        environment = dict(os.environ)
+        try:
+            return [function(*args, **kwargs)]
+        finally:
+            reset_accelerate(environment)
+
+    def close(self):
+        pass
+
+
 class RankPool:
     def __init__(self, size):
         self.size, self.processes, self.pipes = size, [], []
@@ -60,11 +72,16 @@ class RankPool:
             self._start()
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        replies = {}
         try:
-            return self._collect()
-        except BaseException:
-            self.close()  # the other ranks may be stuck in a collective
-            raise
+            self._collect(replies)
+        finally:
+            if len(replies) < self.size:
+                self.close()  # the others are stuck in a collective
+        for rank, (succeeded, result) in replies.items():
+            assert succeeded, f"rank {rank} failed:\n{result}"
+        assert len(replies) == self.size, f"only ranks {list(replies)} returned"
+        return [replies[rank][1] for rank in range(self.size)]
 
     def close(self):
         for process in self.processes:
@@ -82,12 +99,12 @@ class RankPool:
             self.processes.append(process)
             self.pipes.append(ours)
 
-    def _collect(self):
-        results, deadline = {}, time.monotonic() + TIMEOUT
-        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-            ready = wait(waiting, max(deadline - time.monotonic(), 0))
-            assert ready, f"ranks {[self.pipes.index(pipe) for pipe in waiting]} hang"
+    def _collect(self, replies):
+        deadline = time.monotonic() + TIMEOUT
+        while waiting := [pipe for rank, pipe in enumerate(self.pipes) if rank not in replies]:
+            if not (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
+                return
             for pipe in ready:
-                succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
-                assert succeeded, f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}"
-        return [results[pipe] for pipe in self.pipes]
+                succeeded, _ = replies[self.pipes.index(pipe)] = pickle.loads(pipe.recv_bytes())
+                if not succeeded:
+                    deadline = time.monotonic() + 2

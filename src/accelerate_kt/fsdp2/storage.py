@@ -95,7 +95,7 @@ class ShardedFolder:
         dcp.load(
             values,
             storage_reader=dcp.FileSystemReader(self.path),
-            planner=dcp.DefaultLoadPlanner(flatten_state_dict=False),
+            planner=dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=self._ranks.group,
         )
         return {path: values[self._keys[path]] for path in own}

@@ -1,0 +1,26 @@
+"""Running real commands, away from the user's own launch file."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers.ranks import free_port
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=None, check=True, stdin="", **variables):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | {name: str(value) for name, value in variables.items()}
+    result = subprocess.run(
+        [str(part) for part in command], cwd=cwd, env=environment, input=stdin, capture_output=True, text=True, timeout=300
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def launch(folder, *arguments, **variables):
+    accelerate = Path(sys.executable).with_name("accelerate")
+    flags = ("--main_process_port", free_port())
+    variables = {"HF_HOME": folder, "CUDA_VISIBLE_DEVICES": ""} | variables
+    return run(accelerate, "launch", *flags, *arguments, cwd=folder, **variables)

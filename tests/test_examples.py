@@ -1,0 +1,83 @@
+"""The examples, started as their docstrings say, on a tiny model."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import demo
+from chat_data import DEFAULT_DATA, IGNORED, encode, read_conversations
+from helpers.commands import ROOT, launch
+from helpers.models import build
+from helpers.tokenizer import tiny_tokenizer
+
+LINE = '{"prompt": "caf\u00e9\u2028?", "completion": "yes"}'
+MESSAGES = [{"role": "user", "content": "caf\u00e9\u2028?"}, {"role": "assistant", "content": "yes"}]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    build("granite").save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def assert_experts_were_trained(checkpoint, adapter):
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(checkpoint), adapter)
+    factors = [p for name, p in model.named_parameters() if ".experts." in name and "lora_B" in name]
+    assert len(factors) == 4
+    assert all(torch.all(factor.view(-1, 4).abs().sum(0) > 0) for factor in factors)  # B starts at zero, for each expert
+
+
+@pytest.mark.parametrize(("script", "processes"), [("plain_loop", 2), ("with_trainer", 2), ("with_trl", 2), ("with_trl", 1)])
+def test_unchanged_script(checkpoint, tmp_path, script, processes):
+    file = ROOT / "examples" / f"{script}.py"
+    result = launch(tmp_path, "--use_kt", "--num_processes", processes, file, checkpoint, "adapter")
+    assert f"This rank holds {8 // processes} of their 8 experts" in result.stderr
+    assert_experts_were_trained(checkpoint, tmp_path / "adapter")
+
+
+def test_demo(checkpoint, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["demo", f"--model={checkpoint}", f"--output={tmp_path}", "--learning_rate=0.03"])
+    demo.main()
+    before, after = map(float, re.findall(r"training: held-out loss (\S+)", capsys.readouterr().out))
+    assert after < before
+    assert_experts_were_trained(checkpoint, tmp_path)
+
+
+def test_held_out_examples_are_never_trained_on():
+    training, held_out = demo.hold_out(read_conversations(DEFAULT_DATA) * 2, "")
+    assert (len(training), len(held_out)) == (2 * 84, 12)
+    assert not any(messages in training for messages in held_out)
+
+
+def test_only_the_answer_is_learned():
+    tokenizer = tiny_tokenizer()
+    assert tokenizer.decode([label for label in encode(tokenizer, MESSAGES)["labels"] if label != IGNORED]) == "yes</s>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"\ufeff{LINE}\r\n\r\n  \r\n",
+        json.dumps({"messages": MESSAGES, "id": 1}),
+        json.dumps({"prompt": MESSAGES[:1], "completion": MESSAGES[1:]}),
+    ],
+)
+def test_ordinary_data_files(tmp_path, text):
+    (tmp_path / "data.jsonl").write_bytes(text.encode())
+    assert read_conversations(tmp_path / "data.jsonl") == [MESSAGES]
+
+
+@pytest.mark.parametrize(
+    "line", ['{"prompt": "a", "completion": "b",}', '{"text": "a"}', "[1]", json.dumps({"messages": MESSAGES[::-1]})]
+)
+def test_a_bad_line_is_named(tmp_path, line):
+    (tmp_path / "data.jsonl").write_text(f"{LINE}\n\n{line}\n", encoding="utf-8")
+    with pytest.raises(SystemExit, match=r"line 3.*Write each line as"):
+        read_conversations(tmp_path / "data.jsonl")

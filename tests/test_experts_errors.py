@@ -1,0 +1,197 @@
+"""What the engine cannot run is refused, with the cause and the remedy, on every rank."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator, dispatch_model
+from accelerate.utils import KTransformersPlugin
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers.integrations.finegrained_fp8 import FP8Experts
+
+from helpers.models import StackedExperts, build, lora_config
+from helpers.training import batch, make_accelerator, make_optimizer, prepared
+
+
+def dense():
+    return build("dense")
+
+
+def extra_scale():
+    model = build("qwen")
+    model.model.layers[1].mlp.experts.register_buffer("down_proj_scale", torch.ones(4))
+    return model
+
+
+def fp8():
+    model = build("qwen")
+    model.model.layers[0].mlp.experts = FP8Experts(model.config, block_size=(4, 4))
+    return model
+
+
+def norm_in_a_listed_expert():
+    model = build("listed")
+    model.layers[0].experts[1].norm = nn.LayerNorm(4)
+    return model
+
+
+def with_activation(activation):
+    model = build("stacked")
+    model.layers[1].experts = StackedExperts(4, activation=activation)
+    return model
+
+
+def unusual_activation():
+    return with_activation(lambda gate: F.silu(gate.clamp(max=7)))
+
+
+def dropout_inside():
+    return with_activation(lambda gate: F.dropout(F.silu(gate), 0.1))
+
+
+def tied_to_the_dense_part():
+    model = build("listed")
+    model.layers[0].experts[0].w1.weight = model.layers[0].shared_expert.w1.weight
+    return model
+
+
+def lora_on_a_bias():
+    config = LoraConfig(target_modules=[], target_parameters=["experts.down_proj_bias"])
+    return get_peft_model(build("gpt_oss"), config)
+
+
+def not_loaded():
+    return build("qwen").to("meta")
+
+
+def dispatched():
+    return dispatch_model(build("stacked"), {"": "cpu"}, force_hooks=True)
+
+
+def prepare_error(make_model):
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        make_accelerator().prepare(make_model())
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(
+    ("make_model", "cause", "remedy"),
+    [
+        (dense, "no routed experts were found in LlamaForCausalLM", "kt_expert_modules"),
+        (extra_scale, "model.layers.1.mlp.experts.down_proj_scale", "dequantised"),
+        (fp8, "model.layers.0.mlp.experts.gate_up_proj", "dequantised"),
+        (norm_in_a_listed_expert, "layers.0.experts.1.norm.weight", "move that tensor"),
+        (unusual_activation, "`layers.1.experts` (StackedExperts) does not compute", "_apply_gate"),
+        (dropout_inside, "does not compute", "nn.ModuleList"),
+        (tied_to_the_dense_part, "layers.0.experts.0.w1.weight", "its own copy"),
+        (lora_on_a_bias, "down_proj_bias", "target_parameters"),
+        (not_loaded, "meta device", "Load their weights"),
+        (dispatched, "device_map", "device_map=None"),
+    ],
+)
+def test_refused_models(ranks, make_model, cause, remedy, size):
+    for message in ranks(size).run(prepare_error, make_model):
+        assert cause in message
+        assert remedy in message
+
+
+def faulty_on_rank_1():
+    return extra_scale() if torch.distributed.get_rank() else build("qwen")
+
+
+def unequal_expert_counts():
+    return build("qwen", experts=4 + torch.distributed.get_rank())
+
+
+def sharded_already():
+    model = build("qwen")
+    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+
+@pytest.mark.parametrize(
+    ("make_model", "cause"),
+    [(faulty_on_rank_1, "down_proj_scale"), (unequal_expert_counts, "but rank 1 has"), (sharded_already, "already split")],
+)
+def test_refused_on_every_rank(ranks, make_model, cause):
+    assert all(cause in message for message in ranks(2).run(prepare_error, make_model))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("layers.0.mlp.experts", r"matches no module.*model\.layers\.0\.mlp\.experts"),
+        (r".*\.mlp", r"matches `model\.layers\.0\.mlp` .* cannot run"),
+        ("*.experts", "must be a regular expression"),
+    ],
+)
+def test_bad_expert_pattern(pattern, message):
+    plugin = KTransformersPlugin(enabled=True, kt_config={"kt_expert_modules": pattern})
+    with pytest.raises(ValueError, match=message):
+        Accelerator(cpu=True, kt_config=plugin).prepare(build("qwen"))
+
+
+def leave_experts_out_of_the_optimizer():
+    accelerator, model = make_accelerator(), build("qwen", "lora")
+    others = [p for name, p in model.named_parameters() if ".experts." not in name]
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(others))
+    accelerator.backward(model(input_ids=batch(0), labels=batch(0)).loss)
+    with pytest.raises(ValueError, match=r"8 parameters .* in no prepared optimizer.*experts.*lora_A"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_trainable_parameters_outside_the_optimizer(ranks, size):
+    ranks(size).run(leave_experts_out_of_the_optimizer)
+
+
+def misuse_optimizers():
+    accelerator, model = make_accelerator(), build("qwen")
+    early = make_optimizer(model)
+    with pytest.raises(ValueError, match="the model comes first"):
+        accelerator.prepare(early)
+    model = accelerator.prepare(model)
+    for use in (lambda: accelerator.prepare(early), early.step):
+        with pytest.raises(ValueError, match="from before the model was sharded"):
+            use()
+    with pytest.raises(ValueError, match="not be averaged"):
+        accelerator.prepare(torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))]))
+
+
+def test_optimizers_that_would_train_the_wrong_tensors(ranks):
+    ranks(2).run(misuse_optimizers)
+
+
+def run_different_layers():
+    accelerator, model, _ = prepared({"kind": "stacked"})
+    experts = model.layers[accelerator.process_index].experts
+    with pytest.raises(RuntimeError, match=r"rank 0 runs `layers\.0\.experts`.*rank 1 runs `layers\.1\.experts`"):
+        experts(torch.ones(1, 16), torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 2))
+
+
+def test_ranks_out_of_step(ranks):
+    ranks(2).run(run_different_layers)
+
+
+def add_adapter_late():
+    _, model, _ = prepared({"kind": "stacked", "mode": "lora"})
+    model.add_adapter("late", lora_config("stacked", target_modules=[]))
+    model.set_adapter("late")
+    with pytest.raises(RuntimeError, match="Add every adapter before `prepare`"):
+        model(input_ids=batch(0), labels=batch(0))
+
+
+def test_adapter_added_after_the_split(ranks):
+    ranks(2).run(add_adapter_late)
+
+
+def prepare_under_ddp():
+    accelerator = Accelerator(kt_config=KTransformersPlugin(enabled=True))
+    with pytest.raises(ValueError, match=r"MULTI_CPU.*accelerate launch --use_kt"):
+        accelerator.prepare(build("qwen"))
+
+
+def test_several_processes_need_fsdp2(ranks):
+    ranks(2).run(prepare_under_ddp)

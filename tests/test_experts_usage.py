@@ -1,0 +1,149 @@
+"""What people do with a prepared model, besides training it."""
+
+import copy
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.utils import KTransformersPlugin
+from torch import nn
+
+import accelerate_kt
+from helpers.models import build, lora_config
+from helpers.training import (
+    assert_matches,
+    batch,
+    gradients,
+    make_accelerator,
+    make_optimizer,
+    prepared,
+    train_plain,
+    train_prepared,
+)
+
+
+def generate(model, rank):
+    prompt = batch(0)[rank : rank + 1, : 3 + rank]
+    return model.eval().generate(input_ids=prompt, max_new_tokens=3 + 2 * rank, do_sample=False)
+
+
+def evaluate_generate_and_train(options):
+    accelerator, model, optimizer = prepared(options)
+    tokens = generate(accelerator.unwrap_model(model), accelerator.process_index)
+    with torch.no_grad():
+        loss = model(input_ids=batch(0), labels=batch(0)).loss
+    return tokens, loss, train_prepared(accelerator, model, optimizer)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_generation_and_evaluation_before_training(ranks, mode, size):
+    options = {"kind": "granite", "mode": mode}
+    results, plain = ranks(size).run(evaluate_generate_and_train, options), build(**options)
+    for rank, (tokens, loss, _) in enumerate(results):
+        assert tokens.tolist() == generate(plain, rank).tolist()
+        torch.testing.assert_close(loss, plain(input_ids=batch(0), labels=batch(0)).loss)
+    assert_matches([record for *_, record in results], train_plain(plain))
+
+
+def with_two_adapters():
+    model = build("qwen", "lora", experts=5)
+    model.add_adapter("other", lora_config("qwen", r=2, use_rslora=True, rank_pattern={"gate_up_proj": 4}))
+    return model
+
+
+@torch.no_grad()
+def switch_adapters(model):
+    outputs = [model(input_ids=batch(0)).logits]
+    with model.disable_adapter():
+        outputs.append(model(input_ids=batch(0)).logits)
+    for adapters in ("other", ["default", "other"]):
+        model.base_model.set_adapter(adapters)
+        outputs.append(model(input_ids=batch(0)).logits)
+    return outputs
+
+
+def switch_prepared_adapters():
+    return switch_adapters(make_accelerator().prepare(with_two_adapters()))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_peft_still_switches_adapters(ranks, size):
+    expected = switch_adapters(with_two_adapters())
+    for outputs in ranks(size).run(switch_prepared_adapters):
+        torch.testing.assert_close(outputs, expected, rtol=1e-4, atol=1e-4)
+
+
+def train_in_stages(options):
+    accelerator = make_accelerator()
+    model = accelerator.prepare(build(**options))
+    return train_prepared(accelerator, model, accelerator.prepare(make_optimizer(model)))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_model_then_optimizer(ranks, size):
+    options = {"kind": "qwen", "mode": "lora"}
+    assert_matches(ranks(size).run(train_in_stages, options), train_plain(build(**options)))
+
+
+def clip(kind, how):
+    accelerator, model, _ = prepared({"kind": kind})
+    accelerator.backward(model(input_ids=batch(0), labels=batch(0))["loss"])
+    if how == "value":
+        return accelerator.clip_grad_value_(model.parameters(), 0.01), gradients(model)
+    return accelerator.clip_grad_norm_(model.parameters(), 0.01, how), gradients(model)
+
+
+@pytest.mark.parametrize("how", ["value", 1, float("inf")])
+@pytest.mark.parametrize("kind", ["stacked", "listed"])
+def test_other_ways_to_clip(ranks, kind, how):
+    model = build(kind)
+    model(input_ids=batch(0), labels=batch(0))["loss"].backward()
+    clip_plain = nn.utils.clip_grad_value_ if how == "value" else lambda p, limit: nn.utils.clip_grad_norm_(p, limit, how)
+    norm = clip_plain(model.parameters(), 0.01)
+    results = ranks(2).run(clip, kind, how)
+    torch.testing.assert_close([result[0] for result in results], [norm, norm])
+    torch.testing.assert_close(results[0][1] | results[1][1], gradients(model), rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["qwen", "listed"])
+def test_a_copy_of_a_prepared_model_is_independent(kind):
+    accelerator, model, optimizer = prepared({"kind": kind, "mode": "lora"})
+    snapshot = copy.deepcopy(model)
+    train_prepared(accelerator, model, optimizer)
+    assert_matches([train_plain(snapshot)], train_plain(build(kind, "lora")))
+
+
+@pytest.mark.parametrize("mode", ["frozen", "lora", "full"])
+@pytest.mark.parametrize("kind", ["qwen", "listed"])
+def test_one_summary(announced, kind, mode):
+    assert accelerate_kt.describe(build(kind, mode)).expert_layers == 0
+    accelerator, model, _ = prepared({"kind": kind, "mode": mode})
+    accelerator.prepare(model)
+    summary = accelerate_kt.describe(model)
+    assert (summary.expert_layers, summary.mode) == (2, mode)
+    (message,) = announced()
+    assert str(summary) in message
+
+
+def test_settings_reach_the_engine_and_unused_ones_are_named(announced, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_KT_BACKEND", "AMXBF16")
+    monkeypatch.setenv("ACCELERATE_KT_NUM_THREADS", "5")
+    settings = {"kt_num_threads": 3, "lora_rank": 8, "kt_expert_modules": r"model\.layers\.1\.mlp\.experts"}
+    accelerator = Accelerator(cpu=True, kt_config=KTransformersPlugin(enabled=True, kt_config=settings))
+    model = accelerator.prepare(build("qwen", "lora"))
+    assert torch.get_num_threads() == 3
+    assert accelerate_kt.describe(model).expert_layers == 1
+    assert "does not use kt_backend, kt_lora_rank" in announced()[1]
+
+
+def test_a_list_is_found_by_its_router_whatever_its_name():
+    model = build("listed")
+    for layer in model.layers:
+        layer.mlps = layer._modules.pop("experts")
+    assert accelerate_kt.describe(make_accelerator().prepare(model)).expert_layers == 2
+
+
+def test_a_dense_model_may_accompany_the_moe():
+    teacher, student = make_accelerator().prepare(build("dense"), build("qwen"))
+    assert [accelerate_kt.describe(model).expert_layers for model in (teacher, student)] == [0, 2]

@@ -1,0 +1,106 @@
+"""FSDP2 over gloo, with KT off."""
+
+import os
+
+import pytest
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState
+from torch.distributed.tensor import DTensor
+
+from helpers.models import build
+from helpers.training import (
+    assert_matches,
+    make_accelerator,
+    make_optimizer,
+    prepared,
+    relative_error,
+    train,
+    train_plain,
+    train_prepared,
+)
+
+DENSE = {"kind": "dense"}
+
+
+@pytest.mark.parametrize("kind", ["dense", "stacked"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gradient_accumulation_steps": 3},
+        {"fsdp": {"cpu_offload": True}},
+        {"fsdp": {"cpu_ram_efficient_loading": True}},
+    ],
+    ids=str,
+)
+def test_ranks_with_different_seeds_train_rank_0s_model(ranks, kind, options):
+    assert_matches(ranks(2).run(train, {"kind": kind}, kt=False, **options), train_plain(build(kind)))
+
+
+def shard_as_under_torchrun(forces_cpu):
+    del os.environ["ACCELERATE_USE_CPU"]
+    accelerator, model, _ = prepared(DENSE, kt=False, cpu=forces_cpu or torch.cuda.is_available())
+    assert accelerator.is_fsdp2
+    assert AcceleratorState().distributed_type == PartialState().distributed_type == "FSDP"
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    return sum(parameter.to_local().numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("forces_cpu", [True, False])
+def test_a_plugin_shards(ranks, forces_cpu):
+    assert ranks(2).run(shard_as_under_torchrun, forces_cpu) == [build(**DENSE).num_parameters() // 2] * 2
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision(ranks, precision):
+    record = ranks(2).run(train, DENSE, kt=False, mixed_precision=precision)[0]
+    expected = train_plain(build(**DENSE))
+    assert 1e-5 < relative_error(record.grads, expected.grads) < 0.05
+    assert {weight.dtype for weight in record.weights.values()} == {torch.float32}
+    torch.testing.assert_close(record.losses, expected.losses, rtol=0.01, atol=0)
+
+
+def save_and_resume(folder, state_dict_type):
+    accelerator, model, optimizer = prepared(DENSE, kt=False, fsdp={"state_dict_type": state_dict_type})
+    train_prepared(accelerator, model, optimizer, range(1))
+    accelerator.save_state(folder)
+    expected = train_prepared(accelerator, model, optimizer, range(1, 3))
+    accelerator.load_state(folder)
+    return train_prepared(accelerator, model, optimizer, range(1, 3)), expected
+
+
+@pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_resume_is_exact(ranks, tmp_path, state_dict_type):
+    resumed, expected = ranks(2).run(save_and_resume, tmp_path, state_dict_type)[0]
+    assert resumed.losses == expected.losses
+    torch.testing.assert_close(resumed.weights, expected.weights, rtol=0, atol=0)
+
+
+def ignored_weights():
+    rank = torch.distributed.get_rank()
+    model = build("stacked", "frozen", seed=rank)
+    own = model.layers[0].experts.down_proj.clone()
+    accelerator = make_accelerator(kt=False, fsdp={"ignored_modules": r".*\.experts"})
+    model, _ = accelerator.prepare(model, make_optimizer(model))
+    return torch.equal(model.layers[0].experts.down_proj, own)
+
+
+def test_ignored_modules_keep_each_ranks_own_weights(ranks):
+    assert ranks(2).run(ignored_weights) == [True, True]
+
+
+def ask_for_fsdp1():
+    with pytest.warns(UserWarning, match="FSDP1 cannot run on CPU"):
+        return Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=1)).distributed_type
+
+
+def test_fsdp1_stays_ddp_but_says_so(ranks):
+    assert ranks(2).run(ask_for_fsdp1) == ["MULTI_CPU"] * 2
+
+
+def test_a_rank_that_was_set_up_alone_is_refused(monkeypatch):
+    PartialState(cpu=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="set up to run alone"):
+        Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))

@@ -1,0 +1,96 @@
+"""Seeded properties of the engine's arithmetic, against autograd on a dense formula in fp64."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from accelerate_kt.experts import compute
+from accelerate_kt.experts.kernel import Projection, run_experts
+
+
+def gated(raised):
+    gate, value = raised.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def random_case(seed):
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    experts, tokens, top = pick.randint(1, 6), pick.choice([0, 1, 7, 33]), pick.randint(1, 4)
+    width, inner, rank = pick.randint(2, 9), pick.randint(2, 9), pick.randint(1, 3)
+
+    def projection(out, in_):
+        weight = torch.randn(experts, out, in_) if pick.random() < 0.5 else torch.randn(experts, in_, out).mT
+        bias = torch.randn(experts, out) if pick.random() < 0.5 else None
+        lora = (torch.randn(experts, rank, in_), torch.randn(experts, out, rank)) if pick.random() < 0.6 else (None,) * 2
+        return [weight, bias, *lora]
+
+    tensors = [torch.randn(tokens, width), torch.rand(tokens, top), *projection(2 * inner, width), *projection(width, inner)]
+    trainable = [pick.random() < 0.6 for _ in tensors]
+    trainable[1] = True
+    # Repeats within a token, and choices that this rank does not hold.
+    return tensors, trainable, torch.randint(-1, experts + 1, (tokens, top))
+
+
+def by_definition(tokens, choices, weights, up, activation, down):
+    def project(inputs, p):
+        weight = p.weight if p.lora_a is None else p.weight + p.lora_b @ p.lora_a
+        return inputs @ weight.mT + (0 if p.bias is None else p.bias[:, None])
+
+    outputs = project(activation(project(tokens, up)), down)
+    share = (weights * (choices == torch.arange(len(up.weight))[:, None, None])).sum(-1, keepdim=True)
+    return (outputs * share).sum(0)
+
+
+def evaluate(function, case, stored, dtype):
+    tensors, trainable, choices = case
+    leaves = [t if t is None else t.to(stored).to(dtype).requires_grad_(on) for t, on in zip(tensors, trainable, strict=True)]
+    result = function(leaves[0], choices, leaves[1], Projection(*leaves[2:6]), gated, Projection(*leaves[6:]))
+    wanted = [t for t in leaves if t is not None and t.requires_grad]
+    upstream = torch.linspace(-1, 1, result.numel()).view_as(result).to(stored).to(dtype)
+    return [result, *torch.autograd.grad(result, wanted, upstream)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_values_and_gradients(seed):
+    actual, expected = (evaluate(f, random_case(seed), torch.float64, torch.float64) for f in (run_experts, by_definition))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("dtype", "fast_bf16"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, False)])
+@pytest.mark.parametrize("seed", range(10))
+def test_16_bit_types_on_either_kind_of_cpu(monkeypatch, seed, dtype, fast_bf16):
+    monkeypatch.setattr(compute, "_has_fast_bf16", lambda: fast_bf16)
+    actual = evaluate(run_experts, random_case(seed), dtype, dtype)
+    for ours, exact in zip(actual, evaluate(by_definition, random_case(seed), dtype, torch.float64), strict=True):
+        assert ours.dtype == dtype
+        assert (ours - exact).norm() <= 0.04 * exact.norm()
+
+
+def test_autocast_does_not_reach_inside():
+    expected = evaluate(run_experts, random_case(3), torch.float32, torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = evaluate(run_experts, random_case(3), torch.float32, torch.float32)
+    assert expected[0].numel()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_bf16_is_widened_on_a_cpu_without_it_and_fp32_is_never_narrowed():
+    assert compute.compute_type(torch.float32) == torch.float32
+    code = "import torch; from accelerate_kt.experts.compute import compute_type; print(compute_type(torch.bfloat16))"
+    older_cpu = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=older_cpu, text=True).strip() == "torch.float32"
+
+
+@pytest.mark.parametrize(("ranks_here", "omp", "expected"), [("1", "1", 8), ("2", "1", 4), ("16", "", 1), ("1", "3", 3)])
+def test_default_threads(monkeypatch, ranks_here, omp, expected):
+    monkeypatch.setattr(compute.psutil, "cpu_count", lambda logical=True: 32 if logical else 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_here)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    assert compute.default_threads() == expected

@@ -1,0 +1,127 @@
+"""Stock `Trainer` and `SFTTrainer`, with only the variables that the launcher sets."""
+
+import os
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from trl import SFTConfig, SFTTrainer
+
+import accelerate_kt
+from helpers.models import build
+from helpers.tokenizer import tiny_tokenizer
+from helpers.training import BATCH, MAX_NORM, batch, train_plain
+
+ROWS = [{"input_ids": ids.tolist(), "labels": ids.tolist()} for step in range(3) for ids in batch(step)]
+
+
+def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT", trl=False, **arguments):
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    os.environ["ACCELERATE_USE_KT"] = str(kt)
+    if size > 1:
+        os.environ.update(
+            ACCELERATE_USE_FSDP="true",
+            FSDP_VERSION="2",
+            FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP",
+            FSDP_STATE_DICT_TYPE=state_dict_type,
+            FSDP_CPU_RAM_EFFICIENT_LOADING="true",
+        )
+    arguments = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 3,
+        "per_device_train_batch_size": BATCH // size // 2,
+        "gradient_accumulation_steps": 2,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-4,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": MAX_NORM,
+        "logging_steps": 1,
+        "save_steps": 1,
+        "disable_tqdm": True,
+        "report_to": [],
+    } | arguments
+    data = {"train_dataset": Dataset.from_list(ROWS), "eval_dataset": Dataset.from_list(ROWS[:BATCH])}
+    if trl:
+        config = SFTConfig(router_aux_loss_coef=0.0, **arguments)
+        return SFTTrainer(build(**options), config, processing_class=tiny_tokenizer(), **data)
+    return Trainer(build(**options), TrainingArguments(**arguments), **data)
+
+
+def fit(folder, options, resume=None, evaluate_first=False, **arguments):
+    trainer = make_trainer(folder, options, **arguments)
+    first_loss = trainer.evaluate()["eval_loss"] if evaluate_first else None
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(folder / "final")
+    steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    weights = {name: value.clone() for name, value in trainer.accelerator.get_state_dict(trainer.model).items()}
+    return steps, weights, first_loss, accelerate_kt.describe(trainer.model).expert_layers
+
+
+def check_against_plain_pytorch(folder, options, result):
+    steps, *_ = result
+    model = build(**options)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0)
+    expected = train_plain(model, optimizer=optimizer)
+    torch.testing.assert_close([step["loss"] for step in steps], expected.losses, rtol=1e-3, atol=0)
+    torch.testing.assert_close([step["grad_norm"] for step in steps], expected.norms, rtol=1e-3, atol=0)
+    if options["mode"] == "lora":
+        saved = PeftModel.from_pretrained(build(options["kind"]), folder / "final")
+    else:
+        saved = AutoModelForCausalLM.from_pretrained(folder / "final")
+    torch.testing.assert_close(saved.state_dict(), expected.weights, rtol=1e-4, atol=2e-5)
+    return expected
+
+
+@pytest.mark.parametrize("trl", [False, True], ids=["Trainer", "SFTTrainer"])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("mode", ["lora", "full"])
+@pytest.mark.parametrize("kind", ["qwen", "granite"])
+def test_matches_plain_pytorch_and_saves(ranks, tmp_path, kind, mode, size, trl):
+    options = {"kind": kind, "mode": mode}
+    result = ranks(size).run(fit, tmp_path, options, trl=trl)[0]
+    assert result[-1] == 2
+    check_against_plain_pytorch(tmp_path, options, result)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_evaluation_before_training(ranks, tmp_path, size):
+    options = {"kind": "granite", "mode": "lora"}
+    result = ranks(size).run(fit, tmp_path, options, evaluate_first=True)[0]
+    assert result[2] == pytest.approx(check_against_plain_pytorch(tmp_path, options, result).losses[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_save_model_writes_a_sharded_model_with_kt_off(ranks, tmp_path, mode):
+    options = {"kind": "dense", "mode": mode}
+    check_against_plain_pytorch(tmp_path, options, ranks(2).run(fit, tmp_path, options, kt=False)[0])
+
+
+@pytest.mark.parametrize(("size", "state_dict_type"), [(1, ""), (2, "SHARDED_STATE_DICT"), (2, "FULL_STATE_DICT")])
+@pytest.mark.parametrize(
+    ("options", "kt"),
+    [
+        ({"kind": "qwen", "mode": "lora"}, True),
+        ({"kind": "qwen", "mode": "full"}, True),
+        ({"kind": "granite", "mode": "full", "dtype": torch.bfloat16}, True),
+        ({"kind": "dense", "mode": "lora"}, False),
+    ],
+    ids=str,
+)
+def test_resume_is_exact(ranks, tmp_path, options, kt, size, state_dict_type):
+    arguments = {"state_dict_type": state_dict_type, "kt": kt, "bf16": "dtype" in options}
+    expected = ranks(size).run(fit, tmp_path / "whole", options, **arguments)[0][1]
+    checkpoint = str(tmp_path / "whole" / "checkpoint-1")
+    resumed = ranks(size).run(fit, tmp_path / "resumed", options, checkpoint, **arguments)[0][1]
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def test_data_parallel_is_refused(tmp_path):
+    trainer = make_trainer(tmp_path, {"kind": "qwen"})
+    trainer.args._n_gpu = 2
+    with pytest.raises(ValueError, match="--num_processes 2"):
+        trainer.train()

@@ -1,23 +1,42 @@
-# Every target builds the environment that it needs, in .venv.
+# Every target builds the environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-families lint docs benchmark
+.PHONY: demo test test-families test-xla lint docs benchmark benchmark-collectives
+
+demo: $(VENV)/.ready
+	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: $(VENV)/.ready
+	$(BIN)/python -m pytest $(ARGS)
+
+test-families: $(VENV)/.ready
+	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)
+
+test-xla: .venv-xla/.ready
+	.venv-xla/bin/python -m pytest tests_xla $(ARGS)
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.ready
+	$(BIN)/python docs/generate.py
+
+benchmark: $(VENV)/.ready
+	$(BIN)/python benchmarks/step_time.py $(ARGS)
+	$(BIN)/python benchmarks/loss_curve.py
+
+benchmark-collectives: .venv-xla/.ready
+	.venv-xla/bin/python benchmarks/collectives.py $(ARGS)
 
 $(VENV)/.ready: setup.py setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[test,quality]"
 	touch $@
 
-demo: $(VENV)/.ready
-	$(BIN)/accelerate launch --use_kt --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
-		examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
-
-test: $(VENV)/.ready
-	$(BIN)/python -m pytest $(ARGS)
-
-lint: $(VENV)/.ready
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+.venv-xla/.ready: tests_xla/build_env.sh setup.py setup.cfg constraints.txt
+	tests_xla/build_env.sh
+	touch $@

@@ -1,6 +1,7 @@
 """What is saved holds every expert, resumes exactly, and loads in stock Transformers and PEFT."""
 
 import os
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -130,17 +131,14 @@ def test_save_pretrained_loads_in_stock_code(ranks, tmp_path, kind, mode, how, s
 
 def save_on_rank_0_alone(folder):
     accelerator, model, _ = prepared({"kind": "qwen"})
-    usual, host.ARRIVAL_TIMEOUT = host.ARRIVAL_TIMEOUT, timedelta(seconds=1)
-    try:
-        if accelerator.is_main_process:
-            with pytest.raises(RuntimeError, match="not called on every rank"):
-                model.save_pretrained(folder)
-        accelerator.wait_for_everyone()
-    finally:
-        host.ARRIVAL_TIMEOUT = usual
-        host._host_ranks_of.cache_clear()  # the timeout has closed that group
+    host.ARRIVAL_TIMEOUT = timedelta(seconds=1)
+    if accelerator.is_main_process:
+        with pytest.raises(RuntimeError, match="not called on every rank"):
+            model.save_pretrained(folder)
+    accelerator.wait_for_everyone()
 
 
 def test_save_pretrained_on_rank_0_alone_fails_instead_of_hanging(ranks, tmp_path):
-    ranks(2).run(save_on_rank_0_alone, tmp_path)
+    with closing(ranks(2)) as pool:  # the timeout breaks these ranks' process group
+        pool.run(save_on_rank_0_alone, tmp_path)
     assert not os.listdir(tmp_path)

@@ -28,11 +28,12 @@ def documented(heading):
 
 
 def build(family, mode):
-    model = tiny_model(family)
+    # In fp64: some untrained families amplify fp32's rounding beyond any tolerance that would still find a fault.
+    model = tiny_model(family).double()
     if mode == "lora":
         names = [name for name, _ in model.named_parameters() if re.search(r"\.\w*experts\.", name)]
         stacks = sorted({".".join(name.split(".")[-2:]) for name in names if re.search(r"\.experts\.\w+_proj$", name)})
-        linears = None if stacks else r".*\.experts\.\w+\.\w+"
+        linears = None if stacks else r".*\.experts\.\w+\.w[io]"
         config = LoraConfig(r=2, target_modules=linears or [], target_parameters=stacks, init_lora_weights=False)
         model = get_peft_model(model, config).eval()
     return model

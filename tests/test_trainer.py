@@ -34,6 +34,7 @@ def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT",
         "bf16": False,
         "max_steps": 3,
         "per_device_train_batch_size": BATCH // size // 2,
+        "per_device_eval_batch_size": 3,
         "gradient_accumulation_steps": 2,
         "train_sampling_strategy": "sequential",
         "learning_rate": 1e-2,
@@ -125,3 +126,10 @@ def test_data_parallel_is_refused(tmp_path):
     trainer.args._n_gpu = 2
     with pytest.raises(ValueError, match="--num_processes 2"):
         trainer.train()
+
+
+def test_a_checkpoint_whose_experts_do_not_load_is_refused(ranks, tmp_path):
+    options = {"kind": "qwen"}
+    ranks(1).run(fit, tmp_path, options, kt=False)
+    with pytest.raises(ValueError, match="experts were not loaded"):
+        ranks(1).run(fit, tmp_path, options, str(tmp_path / "checkpoint-1"))

@@ -8,6 +8,7 @@ from typing import Any
 from accelerate import Accelerator, utils
 from torch import nn
 
+from accelerate_kt.collectives import metrics
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.fsdp2.cpu import require_one_job
@@ -96,6 +97,16 @@ def get_state_dict(original: Original, self: Accelerator, model: nn.Module, *arg
     from accelerate_kt.fsdp2.state import full_state_dict
 
     return full_state_dict(model)
+
+
+@around(
+    Accelerator,
+    "gather_for_metrics",
+    why="A dictionary that holds objects comes back as its keys, and an empty list on one rank hangs the others.",
+    until="Upstream gathers a dictionary entry by entry, and an empty list as objects.",
+)
+def gather_for_metrics(original: Original, self: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    return metrics.gather_for_metrics(functools.partial(original, self), input_data, use_gather_object)
 
 
 @around(

@@ -50,7 +50,7 @@ class Block(nn.Module):
         if isinstance(self.experts, nn.ModuleList):
             routed = torch.zeros_like(x)
             for number, expert in enumerate(self.experts):
-                token, place = torch.where(index == number)
+                token, place = (found.to(x.device) for found in torch.where(index == number))
                 if len(token):  # as remote-code models do, so ranks call different experts
                     routed.index_add_(0, token, (expert(x[token]) * weights[token, place, None]).to(x.dtype))
         else:

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import ParallelismConfig, PartialState
 from accelerate.utils import DistributedType, parse_flag_from_env
 
 from accelerate_kt.config.keys import ENABLED
+
+_OLD_GLOO = f"torch {torch.__version__} cannot average gradients over gloo. FSDP2 on CPU needs torch 2.9 or newer."
 
 
 def lacks_accelerator() -> bool:
@@ -40,6 +43,7 @@ def promote_to_fsdp2(state: Any, fsdp_plugin: Any) -> None:
     if fsdp_plugin.fsdp_version != 2:
         warnings.warn("FSDP1 cannot run on CPU, so this job uses DDP. Set `fsdp_version` to 2 to shard.", stacklevel=2)
         return
+    _require_averaging()
     if state.mixed_precision != "no":
         fsdp_plugin.set_mixed_precision(state.mixed_precision)
     if getattr(fsdp_plugin.cpu_offload, "pin_memory", False):  # only an accelerator's driver can pin
@@ -47,6 +51,19 @@ def promote_to_fsdp2(state: Any, fsdp_plugin: Any) -> None:
     state.fsdp_plugin = fsdp_plugin
     # Both, because every later AcceleratorState() copies PartialState over itself.
     state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+
+def _require_averaging() -> None:
+    """In torch 2.7, gloo answers a request for an average with the sum, so every gradient would be too large."""
+    mean = torch.empty(1, device="cpu")
+    ones = torch.ones(dist.get_world_size(), device="cpu")
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # renamed in newer releases
+            dist.reduce_scatter_tensor(mean, ones, dist.ReduceOp.AVG)
+    except RuntimeError as error:
+        raise RuntimeError(_OLD_GLOO) from error
+    if not torch.allclose(mean, ones[:1]):
+        raise RuntimeError(_OLD_GLOO)
 
 
 def require_one_job(state: Any) -> None:
@@ -68,7 +85,7 @@ def cpu_mesh(accelerator: Any) -> Iterator[None]:
         return
     given = state.parallelism_config
     state.parallelism_config = ParallelismConfig(dp_shard_size=state.num_processes)
-    state.device_mesh = torch.distributed.device_mesh.init_device_mesh(
+    state.device_mesh = dist.device_mesh.init_device_mesh(
         "cpu", (state.num_processes,), mesh_dim_names=tuple(state.parallelism_config.fsdp_dim_names)
     )
     try:

@@ -3,12 +3,14 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
+from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.integrations.save_pretrained import state_to_save
 from accelerate_kt.patching.patch import apply, around, patches_in
@@ -68,13 +70,15 @@ def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) ->
 @around(
     Trainer,
     "save_model",
-    why="With SHARDED_STATE_DICT it silently writes nothing. Otherwise it gathers frozen experts for an adapter.",
-    until="Trainer saves sharded models, and gathers only what it writes.",
+    why="With SHARDED_STATE_DICT it silently writes nothing. It gathers frozen experts to write an adapter. In one "
+    "process it writes checkpoints whose experts it cannot load.",
+    until="Trainer does none of these.",
 )
 def save_model(original: Original, self: Trainer, output_dir: str | None = None, _internal_call: bool = False) -> None:
     accelerator, model = self.accelerator, self.model
-    if not accelerator.is_fsdp2 or model is None:
-        return original(self, output_dir, _internal_call)
+    if model is None or not accelerator.is_fsdp2:
+        with _in_model_names(model) if _internal_call and _uses_kt(self) else nullcontext():
+            return original(self, output_dir, _internal_call)
     is_sharded = "SHARDED_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)
     is_adapter = hasattr(model, "peft_config")
     if has_split_experts(model) and (is_adapter or not (is_sharded and _internal_call)):
@@ -89,3 +93,34 @@ def save_model(original: Original, self: Trainer, output_dir: str | None = None,
     if self.args.push_to_hub and not _internal_call:
         self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
     return None
+
+
+@contextmanager
+def _in_model_names(model: Any) -> Iterator[None]:
+    """`save_pretrained` renames experts to their first release's layout, and resuming does not rename them back."""
+    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
+        yield
+        return
+    vars(model)["save_pretrained"] = functools.partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del vars(model)["save_pretrained"]
+
+
+@around(
+    Trainer,
+    "_issue_warnings_after_load",
+    why="A checkpoint whose experts were not loaded gets only a warning, and training goes on without them.",
+    until="Trainer converts the names, or refuses such a checkpoint.",
+)
+def after_load(original: Original, self: Trainer, load_result: Any) -> None:
+    if _uses_kt(self) and self.model is not None:
+        trained = {slot.parameter for slot in host_slots(self.model) if slot.parameter.requires_grad}
+        names = {name for name, parameter in self.model.named_parameters() if parameter in trained}
+        if missing := sorted(names.intersection(load_result.missing_keys)):
+            raise ValueError(
+                f"The checkpoint has no `{missing[0]}`, so its experts were not loaded. If it was written with KT "
+                "off, load it with `from_pretrained`, save it over itself with `save_original_format=False`, and resume."
+            )
+    original(self, load_result)

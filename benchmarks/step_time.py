@@ -14,8 +14,7 @@ from accelerate.utils import KTransformersPlugin
 
 import granite
 
-OURS = "accelerate-kt"
-STOCK = ("grouped_mm", "eager")  # Transformers' experts implementations; batched_mm needs a weight for every token
+STOCK, OURS = "stock", "accelerate-kt"
 
 
 def measure(engine, tokens, steps, threads):
@@ -26,7 +25,7 @@ def measure(engine, tokens, steps, threads):
         accelerator = Accelerator(cpu=True, kt_config=plugin)
         model, optimizer = accelerator.prepare(*granite.load())
     else:
-        model, optimizer = granite.load(experts_implementation=engine)
+        model, optimizer = granite.load()
     seconds = []
     for ids in granite.batches(1 + steps, 1, tokens):
         start = time.perf_counter()
@@ -40,7 +39,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 1024])
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is not")
-    parser.add_argument("--stock", nargs="+", choices=STOCK, default=STOCK[:1], help="the first is the baseline")
     arguments = parser.parse_args()
 
     threads = torch.get_num_threads()
@@ -48,13 +46,13 @@ def main():
     print("| Tokens | Experts run by | Step | Speed | Peak memory | Last loss |\n|---|---|---|---|---|---|")
     for tokens in arguments.tokens:
         baseline = None
-        for engine in (*arguments.stock, OURS):
+        for engine in (STOCK, OURS):
             # A process for each, so that peak memory is its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 seconds, peak, loss = process.submit(measure, engine, tokens, arguments.steps, threads).result()
             baseline = baseline or (seconds, peak)
             print(
-                f"| {tokens:,} | {engine if engine == OURS else f'stock {engine}'} | {seconds:.1f} s "
+                f"| {tokens:,} | {engine} | {seconds:.1f} s "
                 f"| {baseline[0] / seconds:.2f}x | {peak / 1e9:.1f} GB ({peak / baseline[1]:.0%}) | {loss:.4f} |",
                 flush=True,
             )

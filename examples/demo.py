@@ -31,7 +31,7 @@ def parse_arguments():
     parser.add_argument("--data", default=DEFAULT_DATA, help="JSONL with `prompt` and `completion`, or `messages`")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a MoE with a chat template")
     parser.add_argument("--output", default="output/demo-adapter", help="where the adapter is saved")
-    parser.add_argument("--steps", type=int, default=20, help="optimizer steps")
+    parser.add_argument("--steps", type=int, default=12, help="optimizer steps")
     parser.add_argument("--batch_size", type=int, default=4, help="examples in a step")
     parser.add_argument("--learning_rate", type=float, default=1e-3, help="at its peak")
     arguments = parser.parse_args()
@@ -62,9 +62,12 @@ def report(when, model, tokenizer, held_out, batch_size, device):
     answer = model.generate(
         input_ids=question, attention_mask=torch.ones_like(question), max_new_tokens=40, do_sample=False
     )
+    text = tokenizer.decode(
+        answer[0, question.shape[1] :], skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     print(f"\n{when} training: held-out loss {total / tokens:.3f}")
     print(f"  Question: {held_out[0][-2]['content']}")
-    print(f"  Answer:   {tokenizer.decode(answer[0, question.shape[1] :], skip_special_tokens=True)}")
+    print(f"  Answer:   {' '.join(text.split())}")
     print(f"  Wanted:   {held_out[0][-1]['content']}\n")
     return total / tokens
 
@@ -103,7 +106,7 @@ def main():
     accelerator.unwrap_model(model).save_pretrained(arguments.output)
     after = report("After", model, tokenizer, held_out, arguments.batch_size, accelerator.device)
 
-    print(f"The held-out loss went from {before:.3f} to {after:.3f} ({after / before - 1:+.0%}).")
+    print(f"The held-out loss went from {before:.3f} to {after:.3f} ({after / before - 1:+.2%}).")
     print(f'The adapter is saved. Load it with peft.AutoPeftModelForCausalLM.from_pretrained("{arguments.output}").')
 
 

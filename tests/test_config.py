@@ -103,5 +103,13 @@ def test_config_asks_about_kt(tmp_path, answers, expected):
     accelerate = Path(sys.executable).with_name("accelerate")
     script = "import accelerate.commands.menu.selection_menu as m; m.in_colab = True; import runpy; "
     script += f"runpy.run_path({str(accelerate)!r}, run_name='__main__')"  # numbered menus need no terminal
-    run(sys.executable, "-c", script, "config", "--config_file", file, stdin="\n".join(upstream_answers + answers) + "\n")
+    run(
+        sys.executable,
+        "-c",
+        script,
+        "config",
+        "--config_file",
+        file,
+        stdin="\n".join(upstream_answers + answers) + "\n",
+    )
     assert yaml.safe_load(file.read_text()).get("kt_config") == expected

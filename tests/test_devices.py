@@ -38,7 +38,9 @@ def assert_placed(model, device):
         assert parameter.device.type == ("cpu" if ".experts." in name else device), name
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("qwen", "lora"), ("stacked", "full"), ("stacked", "frozen"), ("listed", "lora")])
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("qwen", "lora"), ("stacked", "full"), ("stacked", "frozen"), ("listed", "lora")]
+)
 def test_trains_with_the_rest_on_another_device(device, kind, mode):
     accelerator = make_accelerator(cpu=False)
     model = accelerator.prepare(build(kind, mode))  # before the optimizer: `lazy` replaces parameters as it moves them
@@ -87,7 +89,9 @@ def shard_wrapped_model():
     del os.environ["ACCELERATE_KT_BYPASS_DEVICE_MAP"]
     with pytest.raises(NotImplementedError, match="kt-kernel"):
         make_accelerator().prepare(wrapped_by_kt_kernel().requires_grad_())
-    return {name: type(p).__name__ for name, p in make_accelerator().prepare(model).named_parameters() if "weight" in name}
+    return {
+        name: type(p).__name__ for name, p in make_accelerator().prepare(model).named_parameters() if "weight" in name
+    }
 
 
 def test_wrapped_experts_stay_out_of_fsdp2(ranks):
@@ -109,7 +113,16 @@ def test_mixed_precision_on_a_gpu(precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 def test_one_nccl_rank_beside_the_gloo_mesh(tmp_path, state_dict_type):
-    flags = ("--use_kt", "--use_fsdp", "--fsdp_version", 2, "--fsdp_state_dict_type", state_dict_type, "--num_processes", 1)
+    flags = (
+        "--use_kt",
+        "--use_fsdp",
+        "--fsdp_version",
+        2,
+        "--fsdp_state_dict_type",
+        state_dict_type,
+        "--num_processes",
+        1,
+    )
     launch(tmp_path, *flags, "-m", "helpers.job", "lora", PYTHONPATH=ROOT / "tests", CUDA_VISIBLE_DEVICES=0)
     record, facts = torch.load(tmp_path / "rank0.pt", weights_only=False)
     assert (facts["is_fsdp2"], facts["expert_layers"]) == (True, 2)

@@ -31,10 +31,14 @@ def assert_experts_were_trained(checkpoint, adapter):
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(checkpoint), adapter)
     factors = [p for name, p in model.named_parameters() if ".experts." in name and "lora_B" in name]
     assert len(factors) == 4
-    assert all(torch.all(factor.view(-1, 4).abs().sum(0) > 0) for factor in factors)  # B starts at zero, for each expert
+    assert all(
+        torch.all(factor.view(-1, 4).abs().sum(0) > 0) for factor in factors
+    )  # B starts at zero, for each expert
 
 
-@pytest.mark.parametrize(("script", "processes"), [("plain_loop", 2), ("with_trainer", 2), ("with_trl", 2), ("with_trl", 1)])
+@pytest.mark.parametrize(
+    ("script", "processes"), [("plain_loop", 2), ("with_trainer", 2), ("with_trl", 2), ("with_trl", 1)]
+)
 def test_unchanged_script(checkpoint, tmp_path, script, processes):
     file = ROOT / "examples" / f"{script}.py"
     result = launch(tmp_path, "--use_kt", "--num_processes", processes, file, checkpoint, "adapter")

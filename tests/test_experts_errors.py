@@ -113,7 +113,11 @@ def sharded_already():
 
 @pytest.mark.parametrize(
     ("make_model", "cause"),
-    [(faulty_on_rank_1, "down_proj_scale"), (unequal_expert_counts, "but rank 1 has"), (sharded_already, "already split")],
+    [
+        (faulty_on_rank_1, "down_proj_scale"),
+        (unequal_expert_counts, "but rank 1 has"),
+        (sharded_already, "already split"),
+    ],
 )
 def test_refused_on_every_rank(ranks, make_model, cause):
     assert all(cause in message for message in ranks(2).run(prepare_error, make_model))

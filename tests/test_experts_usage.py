@@ -99,7 +99,9 @@ def clip(kind, how):
 def test_other_ways_to_clip(ranks, kind, how):
     model = build(kind)
     model(input_ids=batch(0), labels=batch(0))["loss"].backward()
-    clip_plain = nn.utils.clip_grad_value_ if how == "value" else lambda p, limit: nn.utils.clip_grad_norm_(p, limit, how)
+    clip_plain = (
+        nn.utils.clip_grad_value_ if how == "value" else lambda p, limit: nn.utils.clip_grad_norm_(p, limit, how)
+    )
     norm = clip_plain(model.parameters(), 0.01)
     results = ranks(2).run(clip, kind, how)
     torch.testing.assert_close([result[0] for result in results], [norm, norm])

@@ -27,10 +27,17 @@ def random_case(seed):
     def projection(out, in_):
         weight = torch.randn(experts, out, in_) if pick.random() < 0.5 else torch.randn(experts, in_, out).mT
         bias = torch.randn(experts, out) if pick.random() < 0.5 else None
-        lora = (torch.randn(experts, rank, in_), torch.randn(experts, out, rank)) if pick.random() < 0.6 else (None,) * 2
+        lora = (
+            (torch.randn(experts, rank, in_), torch.randn(experts, out, rank)) if pick.random() < 0.6 else (None,) * 2
+        )
         return [weight, bias, *lora]
 
-    tensors = [torch.randn(tokens, width), torch.rand(tokens, top), *projection(2 * inner, width), *projection(width, inner)]
+    tensors = [
+        torch.randn(tokens, width),
+        torch.rand(tokens, top),
+        *projection(2 * inner, width),
+        *projection(width, inner),
+    ]
     trainable = [pick.random() < 0.6 for _ in tensors]
     trainable[1] = True
     # Repeats within a token, and choices that this rank does not hold.
@@ -49,7 +56,9 @@ def by_definition(tokens, choices, weights, up, activation, down):
 
 def evaluate(function, case, stored, dtype):
     tensors, trainable, choices = case
-    leaves = [t if t is None else t.to(stored).to(dtype).requires_grad_(on) for t, on in zip(tensors, trainable, strict=True)]
+    leaves = [
+        t if t is None else t.to(stored).to(dtype).requires_grad_(on) for t, on in zip(tensors, trainable, strict=True)
+    ]
     result = function(leaves[0], choices, leaves[1], Projection(*leaves[2:6]), gated, Projection(*leaves[6:]))
     wanted = [t for t in leaves if t is not None and t.requires_grad]
     upstream = torch.linspace(-1, 1, result.numel()).view_as(result).to(stored).to(dtype)
@@ -58,11 +67,15 @@ def evaluate(function, case, stored, dtype):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_values_and_gradients(seed):
-    actual, expected = (evaluate(f, random_case(seed), torch.float64, torch.float64) for f in (run_experts, by_definition))
+    actual, expected = (
+        evaluate(f, random_case(seed), torch.float64, torch.float64) for f in (run_experts, by_definition)
+    )
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("dtype", "fast_bf16"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, False)])
+@pytest.mark.parametrize(
+    ("dtype", "fast_bf16"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, False)]
+)
 @pytest.mark.parametrize("seed", range(10))
 def test_16_bit_types_on_either_kind_of_cpu(monkeypatch, seed, dtype, fast_bf16):
     monkeypatch.setattr(compute, "_has_fast_bf16", lambda: fast_bf16)
@@ -87,7 +100,9 @@ def test_bf16_is_widened_on_a_cpu_without_it_and_fp32_is_never_narrowed():
     assert subprocess.check_output([sys.executable, "-c", code], env=older_cpu, text=True).strip() == "torch.float32"
 
 
-@pytest.mark.parametrize(("ranks_here", "omp", "expected"), [("1", "1", 8), ("2", "1", 4), ("16", "", 1), ("1", "3", 3)])
+@pytest.mark.parametrize(
+    ("ranks_here", "omp", "expected"), [("1", "1", 8), ("2", "1", 4), ("16", "", 1), ("1", "3", 3)]
+)
 def test_default_threads(monkeypatch, ranks_here, omp, expected):
     monkeypatch.setattr(compute.psutil, "cpu_count", lambda logical=True: 32 if logical else 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)

@@ -65,8 +65,12 @@ def plan(tmp_path, monkeypatch):
     """Returns how many processes a launch would start, and their new variables."""
     started = []
     monkeypatch.setattr(launcher, "default_config_file", str(tmp_path / "absent.yaml"))
-    monkeypatch.setattr(launcher, "simple_launcher", lambda a: started.append((1, launcher.prepare_simple_launcher_cmd_env(a)[1])))
-    monkeypatch.setattr(launcher, "multi_gpu_launcher", lambda a: started.append((a.num_processes, launcher.prepare_multi_gpu_env(a))))
+    monkeypatch.setattr(
+        launcher, "simple_launcher", lambda a: started.append((1, launcher.prepare_simple_launcher_cmd_env(a)[1]))
+    )
+    monkeypatch.setattr(
+        launcher, "multi_gpu_launcher", lambda a: started.append((a.num_processes, launcher.prepare_multi_gpu_env(a)))
+    )
 
     def plan(*flags, **launch_file):
         if launch_file:
@@ -132,7 +136,11 @@ def test_kt_stays_off(plan, announced):
 def test_two_fsdp2_ranks_on_cpu(plan, flags, launch_file):
     processes, variables = plan(*flags, "--num_processes", 2, **launch_file)
     assert processes == 2
-    assert [variables[name] for name in ("ACCELERATE_USE_CPU", "ACCELERATE_USE_FSDP", "FSDP_VERSION")] == ["true", "true", "2"]
+    assert [variables[name] for name in ("ACCELERATE_USE_CPU", "ACCELERATE_USE_FSDP", "FSDP_VERSION")] == [
+        "true",
+        "true",
+        "2",
+    ]
 
 
 def test_plain_cpu_launch_still_starts_one_process(plan):

@@ -78,7 +78,15 @@ print(imported_early is accelerate.utils.fsdp_utils.save_fsdp_model, hasattr(imp
 {IS_FORK}
 """
     path = tmp_path / "target" if how == "target" else checkout / "src"
-    assert python("-c", code, PYTHONPATH=path).stdout.split() == ["False", "True", "True", "True", "False", "True", "True"]
+    assert python("-c", code, PYTHONPATH=path).stdout.split() == [
+        "False",
+        "True",
+        "True",
+        "True",
+        "False",
+        "True",
+        "True",
+    ]
 
 
 def test_nothing_is_patched_on_an_unsupported_release(tmp_path):

@@ -13,7 +13,13 @@ ROOT = Path(__file__).parents[2]
 def run(*command, cwd=None, check=True, stdin="", **variables):
     environment = os.environ | {"HF_HUB_OFFLINE": "1"} | {name: str(value) for name, value in variables.items()}
     result = subprocess.run(
-        [str(part) for part in command], cwd=cwd, env=environment, input=stdin, capture_output=True, text=True, timeout=300
+        [str(part) for part in command],
+        cwd=cwd,
+        env=environment,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

@@ -1,6 +1,5 @@
 """Every MoE family in the installed Transformers, shrunk from its default configuration."""
 
-import contextlib
 import importlib
 import re
 from pathlib import Path
@@ -111,7 +110,9 @@ def tiny_model(family, errors=None):
             with torch.device("meta"):
                 outline = model_class(config)
             if not _has_experts(outline) or outline.num_parameters() > 2e7:
-                raise ValueError(f"no experts or too big {_has_experts(outline)} {max((p.numel(), n) for n, p in outline.named_parameters())}")
+                raise ValueError(
+                    f"no experts or too big {_has_experts(outline)} {max((p.numel(), n) for n, p in outline.named_parameters())}"
+                )
             torch.manual_seed(0)
             model = model_class(config).eval()
             loss_of(model, 0).backward()

@@ -11,8 +11,8 @@ DEFAULT_DATA = Path(__file__).parent / "data" / "home_commands.jsonl"
 EXPERT_WEIGHTS = ["experts.gate_up_proj", "experts.down_proj"]
 IGNORED = -100
 FORMS = (
-    'Write each line as {"prompt": "...", "completion": "..."}, or as {"messages": [{"role": "user", "content": "..."}, '
-    '{"role": "assistant", "content": "..."}]} with the assistant last.'
+    'Write each line as {"prompt": "...", "completion": "..."}, or as '
+    '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}.'
 )
 
 

@@ -86,24 +86,26 @@ def test_model_then_optimizer(ranks, size):
     assert_matches(ranks(size).run(train_in_stages, options), train_plain(build(**options)))
 
 
-def clip(kind, how):
+def clip(kind, how, through_torch):
     accelerator, model, _ = prepared({"kind": kind})
     accelerator.backward(model(input_ids=batch(0), labels=batch(0))["loss"])
+    clipper = nn.utils if through_torch else accelerator
     if how == "value":
-        return accelerator.clip_grad_value_(model.parameters(), 0.01), gradients(model)
-    return accelerator.clip_grad_norm_(model.parameters(), 0.01, how), gradients(model)
+        return clipper.clip_grad_value_(model.parameters(), 0.01), gradients(model)
+    return clipper.clip_grad_norm_(model.parameters(), 0.01, how), gradients(model)
 
 
+@pytest.mark.parametrize("through_torch", [False, True])
 @pytest.mark.parametrize("how", ["value", 1, float("inf")])
 @pytest.mark.parametrize("kind", ["stacked", "listed"])
-def test_other_ways_to_clip(ranks, kind, how):
+def test_other_ways_to_clip(ranks, kind, how, through_torch):
     model = build(kind)
     model(input_ids=batch(0), labels=batch(0))["loss"].backward()
     clip_plain = (
         nn.utils.clip_grad_value_ if how == "value" else lambda p, limit: nn.utils.clip_grad_norm_(p, limit, how)
     )
     norm = clip_plain(model.parameters(), 0.01)
-    results = ranks(2).run(clip, kind, how)
+    results = ranks(2).run(clip, kind, how, through_torch)
     torch.testing.assert_close([result[0] for result in results], [norm, norm])
     torch.testing.assert_close(results[0][1] | results[1][1], gradients(model), rtol=1e-4, atol=1e-7)
 

@@ -80,16 +80,6 @@ def clip_grad_norm(
     return clip_norm(parameters, max_norm, norm_type, host_ranks() if self.is_fsdp2 else None).to(self.device)
 
 
-@around(Accelerator, "clip_grad_value_", why="torch cannot clip over two meshes at once.", until="torch can.")
-def clip_grad_value(original: Original, self: Accelerator, parameters: Any, clip_value: float) -> None:
-    if self.state.kt_config is None or not any(map(hosted_layers, self._models)):
-        return original(self, parameters, clip_value)
-    from accelerate_kt.fsdp2.clipping import clip_values
-
-    self.unscale_gradients()
-    return clip_values(parameters, clip_value)
-
-
 @around(Accelerator, "get_state_dict", why="Split experts must be gathered too.", until="Never.")
 def get_state_dict(original: Original, self: Accelerator, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if self.state.kt_config is None or not has_split_experts(model):

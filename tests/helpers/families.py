@@ -87,12 +87,8 @@ def _shrunk(config_class, family, layers=4):
     return config
 
 
-def _has_experts(model):
-    return any(re.search("Experts$|MoE$", type(module).__name__) for module in model.modules())
-
-
-def tiny_model(family, errors=None):
-    """The family's first model that can be built tiny, has experts and runs on token ids alone. None if none does."""
+def tiny_model(family):
+    """The family's first model that can be built tiny, has experts and runs on token ids alone."""
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     classes = [
         value
@@ -102,26 +98,27 @@ def tiny_model(family, errors=None):
         and value.__module__ == module.__name__
         and "PreTrained" not in name
     ]
-    classes.sort(key=lambda c: not re.search("ForCausalLM|Text", c.__name__))
-    for model_class in classes:
+    errors = []
+    for model_class in sorted(classes, key=lambda candidate: not re.search("ForCausalLM|Text", candidate.__name__)):
         try:
-            config = _shrunk(model_class.config_class, family)
-            config._experts_implementation = "eager"
-            with torch.device("meta"):
-                outline = model_class(config)
-            if not _has_experts(outline) or outline.num_parameters() > 2e7:
-                raise ValueError(
-                    f"no experts or too big {_has_experts(outline)} {max((p.numel(), n) for n, p in outline.named_parameters())}"
-                )
-            torch.manual_seed(0)
-            model = model_class(config).eval()
-            loss_of(model, 0).backward()
-            model.zero_grad()
-            return model
+            return _build(model_class, family)
         except Exception as error:
-            if errors is not None:
-                errors.append(f"{model_class.__name__}: {error!r}"[:230])
-    return None
+            errors.append(error)
+    raise ExceptionGroup(f"No model of {family} can be built tiny. Add what it needs to _EXTRA.", errors)
+
+
+def _build(model_class, family):
+    config = _shrunk(model_class.config_class, family)
+    config._experts_implementation = "eager"
+    with torch.device("meta"):
+        outline = model_class(config)
+    assert any(re.search("Experts$|MoE$", type(module).__name__) for module in outline.modules()), "no experts"
+    assert outline.num_parameters() < 2e7, "too large"
+    torch.manual_seed(0)
+    model = model_class(config).eval()
+    with torch.no_grad():
+        loss_of(model, 0)
+    return model
 
 
 def loss_of(model, step):

@@ -11,9 +11,12 @@ from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.shards import local, owner_of
 
 
+def as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
-    return [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+    return [(parameter, parameter.grad) for parameter in as_list(parameters) if parameter.grad is not None]
 
 
 def _counts_here(parameter: Tensor, grad: Tensor, ranks: HostRanks | None) -> bool:

@@ -15,6 +15,7 @@ from accelerate_kt.experts.ranks import HostRanks, host_ranks
 from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
 from accelerate_kt.fsdp2.optimizer import following_parameters
 from accelerate_kt.integrations.save_pretrained import gather_before_saving
+from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -48,6 +49,7 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
         register_fsdp_forward_method(getattr(model, "_orig_mod", model), "generate")
     if hosted_layers(model):
         gather_before_saving(model)
+        patch_torch_clipping()
     return model
 
 

@@ -1,1 +1,1 @@
-"""Private: the few places where Transformers and PEFT need a hand."""
+"""Private: the few places where torch, Transformers and PEFT need a hand."""

@@ -121,6 +121,6 @@ def after_load(original: Original, self: Trainer, load_result: Any) -> None:
         if missing := sorted(names.intersection(load_result.missing_keys)):
             raise ValueError(
                 f"The checkpoint has no `{missing[0]}`, so its experts were not loaded. If it was written with KT "
-                "off, load it with `from_pretrained`, save it over itself with `save_original_format=False`, and resume."
+                "off, load it with `from_pretrained`, save it in place with `save_original_format=False`, and resume."
             )
     original(self, load_result)

@@ -7,7 +7,8 @@ from accelerate_kt.config.values import as_text
 
 PAGE = Path(__file__).with_name("settings.md")
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
-KERNEL_NOTE = """These are checked and exported for kt-kernel, which sets their defaults. Our engine ignores them, and `prepare` says so.
+KERNEL_NOTE = """\
+These are checked and exported for kt-kernel, which sets their defaults. Our engine ignores them, and says so.
 In particular `kt_lora_rank` adds no adapter: on our engine, adapters come from PEFT's `LoraConfig`.
 
 """

@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +17,7 @@ def _fresh_state():
     yield
     reset_accelerate(environment)
     torch.set_num_threads(threads)
+    torch.autograd.set_multithreading_enabled(True)
 
 
 @pytest.fixture(scope="session")

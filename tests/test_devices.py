@@ -45,6 +45,7 @@ def test_trains_with_the_rest_on_another_device(device, kind, mode):
     accelerator = make_accelerator(cpu=False)
     model = accelerator.prepare(build(kind, mode))  # before the optimizer: `lazy` replaces parameters as it moves them
     assert_placed(model, device)
+    assert not torch.autograd.is_multithreading_enabled()
     optimizer = accelerator.prepare(make_optimizer(model))
     if device == "lazy":
         optimizer.optimizer.register_step_post_hook(lambda *_: torch._lazy.mark_step())

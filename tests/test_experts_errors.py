@@ -51,6 +51,26 @@ def dropout_inside():
     return with_activation(lambda gate: F.dropout(F.silu(gate), 0.1))
 
 
+class WithCapacity(StackedExperts):
+    def forward(self, x, index, weights):
+        queue = F.one_hot(index, 4).flatten(0, 1).cumsum(0).view(*index.shape, 4).gather(2, index[..., None])[..., 0]
+        return super().forward(x, index, weights * (queue <= max(8, len(x) // 2)))
+
+
+class WithSideEffect(StackedExperts):
+    def forward(self, x, index, weights):
+        self.penalty = weights.mean()
+        return super().forward(x, index, weights)
+
+
+def capacity_limit():
+    return nn.Sequential(WithCapacity(4))
+
+
+def side_effect():
+    return nn.Sequential(WithSideEffect(4))
+
+
 def tied_to_the_dense_part():
     model = build("listed")
     model.layers[0].experts[0].w1.weight = model.layers[0].shared_expert.w1.weight
@@ -86,6 +106,8 @@ def prepare_error(make_model):
         (norm_in_a_listed_expert, "layers.0.experts.1.norm.weight", "move that tensor"),
         (unusual_activation, "`layers.1.experts` (StackedExperts) does not compute", "_apply_gate"),
         (dropout_inside, "does not compute", "nn.ModuleList"),
+        (capacity_limit, "does not compute", "nn.ModuleList"),
+        (side_effect, "sets `self.penalty`", "outside the experts"),
         (tied_to_the_dense_part, "layers.0.experts.0.w1.weight", "its own copy"),
         (lora_on_a_bias, "down_proj_bias", "target_parameters"),
         (not_loaded, "meta device", "Load their weights"),
@@ -199,3 +221,35 @@ def prepare_under_ddp():
 
 def test_several_processes_need_fsdp2(ranks):
     ranks(2).run(prepare_under_ddp)
+
+
+def test_an_argument_that_the_engine_would_drop():
+    class Scaled(StackedExperts):
+        def forward(self, x, index, weights, *, scale=1.0):
+            return super().forward(x, index, weights) * scale
+
+    experts = make_accelerator().prepare(Scaled(4))
+    with pytest.raises(TypeError, match="further argument"):
+        experts(torch.ones(1, 16), torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 2), scale=2.0)
+
+
+def change_the_model_after_sharding():
+    accelerator, model, _ = prepared({"kind": "qwen", "mode": "lora"})
+    model.add_adapter("late", LoraConfig(target_modules=["v_proj"]))
+    model.set_adapter("late")
+    with pytest.raises(ValueError, match=r"v_proj\.lora_A\.late.* would not be averaged"):
+        accelerator.prepare(make_optimizer(model))
+    with pytest.raises(ValueError, match="earlier `prepare`"):
+        accelerator.prepare(get_peft_model(model.unload(), lora_config("dense")))
+
+
+def test_changes_after_sharding(ranks):
+    ranks(2).run(change_the_model_after_sharding)
+
+
+def test_unfreezing_16_bit_experts_late():
+    accelerator, model = make_accelerator(mixed_precision="bf16"), build("qwen", "frozen", dtype=torch.bfloat16)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    accelerator.backward(model.requires_grad_()(input_ids=batch(0), labels=batch(0)).loss)
+    with pytest.raises(ValueError, match="fp32 masters"):
+        optimizer.step()

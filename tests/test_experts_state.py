@@ -1,8 +1,8 @@
 """What is saved holds every expert, resumes exactly, and loads in stock Transformers and PEFT."""
 
 import os
-from contextlib import closing
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from accelerate_kt.experts import ranks as host
+from accelerate_kt.fsdp2 import arrival
 from helpers.models import build
 from helpers.training import batch, prepared, train_plain, train_prepared
 
@@ -131,14 +131,16 @@ def test_save_pretrained_loads_in_stock_code(ranks, tmp_path, kind, mode, how, s
 
 def save_on_rank_0_alone(folder):
     accelerator, model, _ = prepared({"kind": "qwen"})
-    host.ARRIVAL_TIMEOUT = timedelta(seconds=1)
-    if accelerator.is_main_process:
-        with pytest.raises(RuntimeError, match="not called on every rank"):
-            model.save_pretrained(folder)
-    accelerator.wait_for_everyone()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arrival, "TIMEOUT", timedelta(seconds=0.3))
+        for save in (model.save_pretrained, accelerator.save_state, partial(accelerator.save_model, model)):
+            if accelerator.is_main_process:
+                with pytest.raises(RuntimeError, match="make the call on all of them"):
+                    save(folder)
+            accelerator.wait_for_everyone()
+    assert not os.listdir(folder)
+    return len(accelerator.get_state_dict(model))
 
 
-def test_save_pretrained_on_rank_0_alone_fails_instead_of_hanging(ranks, tmp_path):
-    with closing(ranks(2)) as pool:  # the timeout breaks these ranks' process group
-        pool.run(save_on_rank_0_alone, tmp_path)
-    assert not os.listdir(tmp_path)
+def test_saving_on_rank_0_alone_fails_instead_of_hanging_and_loses_nothing(ranks, tmp_path):
+    assert ranks(2).run(save_on_rank_0_alone, tmp_path) == [len(build("qwen").state_dict()), 0]

@@ -151,3 +151,43 @@ def test_a_list_is_found_by_its_router_whatever_its_name():
 def test_a_dense_model_may_accompany_the_moe():
     teacher, student = make_accelerator().prepare(build("dense"), build("qwen"))
     assert [accelerate_kt.describe(model).expert_layers for model in (teacher, student)] == [0, 2]
+
+
+def loop_written_for_ddp(kind, distributed=True):
+    """Keeps its own list of parameters, clears gradients through the model, and uses another branch on each rank."""
+    model = build(kind)
+    model.branches = nn.ParameterList([torch.ones(3), torch.ones(3)])
+    model.register_buffer("mask", torch.ones(1, 4).expand(3, 4), persistent=False)
+    model.register_forward_hook(lambda m, _, out: out["loss"] + sum(m.branches[i].square().sum() * w for i, w in used))
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=0.5)
+    used, read_weights = [(0, 0.5), (1, 1.0)], model.state_dict
+    if distributed:
+        accelerator = make_accelerator()
+        model, optimizer = accelerator.prepare(model, optimizer)
+        used, read_weights = (
+            [[(0, 1.0)], [(1, 2.0)]][accelerator.process_index],
+            lambda: accelerator.get_state_dict(model),
+        )
+    for step in range(3):
+        loss = model(input_ids=batch(step), labels=batch(step))
+        model.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        optimizer.step()
+    return dict(read_weights())
+
+
+@pytest.mark.parametrize("kind", ["granite", "listed"])
+def test_habits_from_ddp(ranks, kind):
+    torch.testing.assert_close(ranks(2).run(loop_written_for_ddp, kind)[0], loop_written_for_ddp(kind, False))
+
+
+@pytest.mark.parametrize("kind", ["stacked", "listed"])
+def test_the_default_device_does_not_reach_the_host(kind):
+    _, model, _ = prepared({"kind": kind})
+    ids, plain = batch(0), build(kind)
+    with torch.device("meta"):
+        model(input_ids=ids, labels=ids)["loss"].backward()
+    plain(input_ids=ids, labels=ids)["loss"].backward()
+    torch.testing.assert_close(gradients(model), gradients(plain))

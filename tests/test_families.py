@@ -33,7 +33,7 @@ def build(family, mode):
     if mode == "lora":
         names = [name for name, _ in model.named_parameters() if re.search(r"\.\w*experts\.", name)]
         stacks = sorted({".".join(name.split(".")[-2:]) for name in names if re.search(r"\.experts\.\w+_proj$", name)})
-        linears = None if stacks else r".*\.experts\.\w+\.w[io]"
+        linears = None if stacks else r".*\.experts\.(\d+|\w+\.w[io])"
         config = LoraConfig(r=2, target_modules=linears or [], target_parameters=stacks, init_lora_weights=False)
         model = get_peft_model(model, config).eval()
     return model
@@ -64,7 +64,7 @@ def selected(families):
 
 
 def test_the_docs_list_every_family_once():
-    lists = [documented(heading) for heading in ("Match", "Refused", "Not tested")]
+    lists = [documented(heading) for heading in ("Match", "Refused")]
     assert sorted(family for listed in lists for family in listed) == sorted(FAMILIES)
     assert set(filter(is_on_common_interface, FAMILIES)) <= lists[0]
 
@@ -79,7 +79,8 @@ def test_matches(ranks, family, mode, size):
     results = ranks(size).run(train_with_kt, family, mode)
     torch.testing.assert_close(results[0][0], losses, rtol=1e-4, atol=0)
     actual = {name: grad for _, rank_grads, _ in results for name, grad in rank_grads.items()}
-    torch.testing.assert_close(actual, grads, rtol=1e-3, atol=1e-5)
+    unused = {name: torch.zeros_like(grad) for name, grad in actual.items()} if size > 1 else {}  # zeros under FSDP2
+    torch.testing.assert_close(actual, unused | grads, rtol=1e-3, atol=1e-5)
     # Untrained experts have small gradients, which an absolute tolerance would not see.
     experts = {name: grad for name, grad in grads.items() if "experts." in name}
     assert relative_error(actual, experts) < 1e-4

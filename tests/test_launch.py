@@ -32,6 +32,7 @@ def test_fsdp2_without_a_gpu_is_one_sharded_job(tmp_path):
 def test_use_kt_switches_fsdp2_on_and_says_so(tmp_path):
     records, facts, log = run_job(tmp_path, "--cpu", "--use_kt", "--num_processes", 2, mode="lora")
     assert (facts["is_fsdp2"], facts["expert_layers"]) == (True, 2)
+    assert (tmp_path / "state" / "pytorch_model_fsdp.bin").is_file()
     assert log.count("needs FSDP2, so it is switched on") == log.count("2 expert layers run on the CPU") == 1
     assert_matches(records, train_plain(build("granite", "lora")))
 

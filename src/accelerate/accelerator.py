@@ -61,7 +61,7 @@ def prepare_model(
 @around(Accelerator, "prepare_optimizer", why="Every trainable parameter must really be trained.", until="Never.")
 def prepare_optimizer(original: Original, self: Accelerator, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     if self.state.kt_config is not None:
-        from accelerate_kt.prepare import watch_optimizer
+        from accelerate_kt.guards import watch_optimizer
 
         watch_optimizer(self, optimizer)
     return original(self, optimizer, *args, **kwargs)
@@ -78,6 +78,14 @@ def clip_grad_norm(
 
     self.unscale_gradients()
     return clip_norm(parameters, max_norm, norm_type, host_ranks() if self.is_fsdp2 else None).to(self.device)
+
+
+@around(Accelerator, "clip_grad_value_", why="Before 1.16 it refuses FSDP2.", until="1.15 is no longer supported.")
+def clip_grad_value(original: Original, self: Accelerator, parameters: Any, clip_value: float) -> None:
+    if self.state.kt_config is None or not self.is_fsdp2:
+        return original(self, parameters, clip_value)
+    self.unscale_gradients()
+    return nn.utils.clip_grad_value_(parameters, clip_value)
 
 
 @around(Accelerator, "get_state_dict", why="Split experts must be gathered too.", until="Never.")

@@ -17,7 +17,6 @@ from accelerate_kt.experts.placement import give_fp32_masters
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
 from accelerate_kt.experts.summary import describe
-from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, reshard
 from accelerate_kt.fsdp2.shard import is_sharded, shard
 from accelerate_kt.log import announce
 
@@ -73,38 +72,6 @@ def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = Fa
         require_loaded(model)
         if not evaluation_mode:
             give_fp32_masters(host_slots(model))
-
-
-def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
-    """Refuse an optimizer that would train the wrong thing. Some faults show only once all have been prepared."""
-    if getattr(optimizer, "_is_accelerate_prepared", False):
-        return
-    if accelerator.is_fsdp2:
-        for model in accelerator._models:
-            reshard(model)
-        adapt_optimizer(optimizer, accelerator._models)
-    checked = False
-
-    def check_once(*_: Any) -> None:
-        nonlocal checked
-        if not checked:
-            _require_all_optimized(accelerator, optimizer)
-            checked = True
-
-    getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check_once)
-
-
-def _require_all_optimized(accelerator: Any, optimizer: Optimizer) -> None:
-    own = set(parameters_of(optimizer))
-    optimized = own.union(*map(parameters_of, accelerator._optimizers))
-    for model in accelerator._models:
-        if hosted_layers(model) and not own.isdisjoint(model.parameters()):
-            reshard(model)
-            if missed := [name for name, p in model.named_parameters() if p.requires_grad and p not in optimized]:
-                raise ValueError(
-                    f"{len(missed)} parameters have `requires_grad` but are in no prepared optimizer, so they would "
-                    f"never train: `{missed[0]}` is the first. Add them, or freeze them with `requires_grad_(False)`."
-                )
 
 
 def _adopt(accelerator: Any, models: Sequence[nn.Module]) -> None:

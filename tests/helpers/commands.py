@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 from helpers.ranks import free_port
@@ -26,7 +25,6 @@ def run(*command, cwd=None, check=True, stdin="", **variables):
 
 
 def launch(folder, *arguments, **variables):
-    accelerate = Path(sys.executable).with_name("accelerate")
     flags = ("--main_process_port", free_port())
     variables = {"HF_HOME": folder, "CUDA_VISIBLE_DEVICES": ""} | variables
-    return run(accelerate, "launch", *flags, *arguments, cwd=folder, **variables)
+    return run("accelerate", "launch", *flags, *arguments, cwd=folder, **variables)

@@ -58,6 +58,7 @@ _EXTRA = {
         "indexer_compress_ratio": 2,
     },
     "step3p7": {"sliding_window": 8},
+    "vitpose_backbone": {"part_features": 16, "image_size": [32, 32]},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -88,7 +89,7 @@ def _shrunk(config_class, family, layers=4):
 
 
 def tiny_model(family):
-    """The family's first model that can be built tiny, has experts and runs on token ids alone."""
+    """The family's first model that can be built tiny, has experts and runs on token ids or images alone."""
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     classes = [
         value
@@ -112,7 +113,7 @@ def _build(model_class, family):
     config._experts_implementation = "eager"
     with torch.device("meta"):
         outline = model_class(config)
-    assert any(re.search("Experts$|MoE$", type(module).__name__) for module in outline.modules()), "no experts"
+    assert any(re.search("Experts$|Mo[eE]$", type(module).__name__) for module in outline.modules()), "no experts"
     assert outline.num_parameters() < 2e7, "too large"
     torch.manual_seed(0)
     model = model_class(config).eval()
@@ -122,7 +123,11 @@ def _build(model_class, family):
 
 
 def loss_of(model, step):
-    ids = torch.randint(1, VOCAB, (2, 8), generator=torch.Generator().manual_seed(step))
+    generator = torch.Generator().manual_seed(step)
+    if model.main_input_name == "pixel_values":
+        images = torch.randn(2, 3, 32, 32, generator=generator).to(model.dtype)
+        return model(pixel_values=images, dataset_index=torch.tensor([0, 3]))[0][0].exp().mean()
+    ids = torch.randint(1, VOCAB, (2, 8), generator=generator)
     extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     output = model(input_ids=ids, use_cache=False, **extra)[0].flatten(0, 1).float()
     return nn.functional.cross_entropy(output, ids.flatten() % output.shape[-1])

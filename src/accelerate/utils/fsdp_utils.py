@@ -7,7 +7,7 @@ from accelerate.utils import fsdp_utils
 from torch import nn
 
 from accelerate_kt.experts.registry import has_split_experts
-from accelerate_kt.fsdp2.backports import older_release_fixes
+from accelerate_kt.fsdp2.backports import loses_adapter_shards, older_release_fixes
 from accelerate_kt.fsdp2.cpu import cpu_mesh
 from accelerate_kt.fsdp2.same_start import broadcast_weights
 from accelerate_kt.patching.patch import Patch, around
@@ -29,7 +29,9 @@ def _with_split_experts(action: str, kind: str) -> Patch:
     @around(fsdp_utils, f"{action}_fsdp_{kind}", why="torch cannot store split experts by itself.", until="Never.")
     def patch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        if not has_split_experts(given["model"]):
+        adapter_only = kind == "model" and given.get("adapter_only", False)
+        is_backport = adapter_only and loses_adapter_shards(given["fsdp_plugin"], given["model"])
+        if not (is_backport or has_split_experts(given["model"])):
             return original(*args, **kwargs)
         from accelerate_kt.fsdp2 import state
 
@@ -37,7 +39,7 @@ def _with_split_experts(action: str, kind: str) -> Patch:
         index, use_dcp = given.get(f"{kind}_index", 0), given.get("use_dcp", True)
         storage = state.storage_for(kind, given["fsdp_plugin"], folder, index, use_dcp)
         run = functools.partial(getattr(state, f"{action}_{kind}"), storage, given["model"])
-        return run(given.get("adapter_only", False) if kind == "model" else given["optimizer"])
+        return run(adapter_only if kind == "model" else given["optimizer"])
 
     return patch
 

@@ -85,4 +85,6 @@ def _choose_fsdp2(args: Namespace, launch_file: Any) -> None:
         raise ValueError("KT with several processes cannot start through mpirun. Remove `mpirun_hostfile`.")
     args.use_fsdp, args.multi_gpu, args.fsdp_version = True, False, "2"
     args.fsdp_auto_wrap_policy = args.fsdp_auto_wrap_policy or "TRANSFORMER_BASED_WRAP"
+    # As under DDP, so that `from_pretrained` loads a Trainer checkpoint and `save_only_model` works.
+    args.fsdp_state_dict_type = args.fsdp_state_dict_type or "FULL_STATE_DICT"
     announce(f"KT with {args.num_processes} processes needs FSDP2, so it is switched on.")

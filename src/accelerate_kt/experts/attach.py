@@ -31,6 +31,9 @@ def attach(model: nn.Module, settings: keys.Settings) -> bool:
         register(layer)
     # For the whole process: the optimizer's step runs on the host too, and launchers allow only one thread.
     torch.set_num_threads(settings.get(keys.NUM_THREADS) or default_threads())
+    # With a thread for each device, the order of host and GPU work in a backward pass would depend on timing. Ranks
+    # would then disagree on the order of collectives, and two threads could replay one checkpointed layer.
+    torch.autograd.set_multithreading_enabled(False)
     return True
 
 

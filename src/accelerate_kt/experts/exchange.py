@@ -24,7 +24,7 @@ class Exchange:
     def __init__(self, ranks: HostRanks, layer_name: str) -> None:
         self.ranks = ranks
         self._layer_name = layer_name
-        self._link = torch.empty(0)
+        self._link = torch.empty(0, device="cpu")
 
     def agree(self, request: T, needs_grad: bool = False) -> list[T]:
         """Every rank's request, once all are known to be at this layer."""
@@ -37,7 +37,7 @@ class Exchange:
                 "same forward passes, in evaluation and generation too."
             )
         if any(reply[1] for reply in replies) and not self._link.requires_grad:
-            self._link = torch.empty(0, requires_grad=True)
+            self._link = torch.empty(0, device="cpu", requires_grad=True)
         return [reply[2] for reply in replies]
 
     def send(self, rows: Tensor, sent: Sequence[int], received: Sequence[int], grad_scale: float = 1) -> Tensor:
@@ -76,7 +76,7 @@ class _AllToAll(torch.autograd.Function):
         ctx: Any, rows: Tensor, link: Tensor, group: Any, sent: list[int], received: list[int], grad_scale: float
     ) -> Any:
         ctx.way_back, ctx.grad_scale = (group, received, sent), grad_scale
-        return _all_to_all(rows, group, sent, received), torch.empty(0)
+        return _all_to_all(rows, group, sent, received), torch.empty_like(link)
 
     @staticmethod
     @once_differentiable

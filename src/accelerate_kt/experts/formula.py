@@ -58,7 +58,7 @@ def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
         for part in module.modules()
         for key, parameter in part.named_parameters(recurse=False)
     }
-    was_training = module.training
+    was_training, attributes = module.training, dict(vars(module))
     with (
         torch.no_grad(),
         torch.device("cpu"),
@@ -68,9 +68,15 @@ def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
     ):
         try:
             module.train()  # so that dropout shows
-            return _matching_formula(name, module, up)
+            formula = _matching_formula(name, module, up)
         finally:
             module.train(was_training)
+    if changed := [key for key, value in vars(module).items() if key not in attributes or attributes[key] is not value]:
+        raise ValueError(
+            f"The forward pass of `{name}` sets `self.{changed[0]}`, and the expert engine replaces that forward pass. "
+            "Compute the value outside the experts."
+        )
+    return formula
 
 
 def _matching_formula(name: str, module: Any, up: str) -> Formula:
@@ -78,20 +84,22 @@ def _matching_formula(name: str, module: Any, up: str) -> Formula:
     forward = inspect.unwrap(type(module).forward)
     num_experts = len(module.down_proj)
     generator = torch.Generator().manual_seed(0)
-    choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(_TOKEN_SIZES) // 2))[:, :num_experts]
+    # Many tokens for two experts show a capacity limit. Transformers' interface, which sets `has_gate`, has none.
+    sizes = torch.tensor(_TOKEN_SIZES * (1 if hasattr(module, "has_gate") else 64))
+    choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
     weights = torch.rand(choices.shape, generator=generator) + 0.5
     failure = None
     for formula in _candidates(module, up):
         first, second = (
             formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
         )
-        tokens = torch.randn(len(_TOKEN_SIZES), first.weight.shape[2], generator=generator)
-        tokens *= torch.tensor(_TOKEN_SIZES)[:, None] / tokens.shape[1] ** 0.5
+        tokens = torch.randn(len(sizes), first.weight.shape[2], generator=generator)
+        tokens *= sizes[:, None] / tokens.shape[1] ** 0.5
         try:
             run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
             ours = combine(module, run, tokens, choices, weights)
             theirs = forward(module, tokens, choices, weights)
-            if ours.shape == theirs.shape and ((ours - theirs).norm(dim=1) <= _TOLERANCE * theirs.norm(dim=1)).all():
+            if ours.shape == theirs.shape and _agree(ours, theirs):
                 return formula
         except Exception as error:  # a wrong guess fails in whatever way the module's own code does
             failure = error
@@ -101,6 +109,11 @@ def _matching_formula(name: str, module: Any, up: str) -> Formula:
         f"{DOWN}(activation({up}(token))). Put an unusual activation in a method `_apply_gate({up}_output)`, or "
         "write the experts as an `nn.ModuleList` of MLPs."
     ) from failure
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    errors, sizes = (rows.unflatten(0, (-1, len(_TOKEN_SIZES))).norm(dim=(0, 2)) for rows in (ours - theirs, theirs))
+    return bool((errors <= _TOLERANCE * sizes).all())
 
 
 def _candidates(module: nn.Module, up: str) -> Iterator[Formula]:

@@ -92,7 +92,7 @@ def _sort_by_expert(choices: Tensor, num_experts: int) -> tuple[Tensor, list[tup
 
 
 def _accumulator(like: Tensor) -> Tensor:
-    return torch.zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+    return like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
 class _Experts(torch.autograd.Function):
@@ -106,7 +106,7 @@ class _Experts(torch.autograd.Function):
         inputs, result = tokens.to(dtype), _accumulator(tokens)
         scales = weights.flatten()[positions, None].to(result.dtype)
         # The one activation that is kept. The rest is cheap to rebuild from it.
-        raised = torch.empty(len(positions), up.stored.shape[1], dtype=tokens.dtype)
+        raised = tokens.new_empty(len(positions), up.stored.shape[1])
         for expert, span in spans:
             raised[span] = up.forward(expert, inputs.index_select(0, rows[span]))
             outputs = down.forward(expert, activation(raised[span].to(dtype)))

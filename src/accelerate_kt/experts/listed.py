@@ -114,7 +114,7 @@ class ListedLayer(ExpertLayer):
     def _serve(self, exchange: Exchange, requests: list[Any], inputs: Tensor | None) -> Tensor:
         """One round. Returns the answer to this rank's own request, which is empty if it made none."""
         ranks = exchange.ranks
-        nothing = torch.empty(0, dtype=next(filter(None, requests)).dtype)
+        nothing = torch.empty(0, device="cpu", dtype=next(filter(None, requests)).dtype)
         own = requests[ranks.rank]
         is_owner = [own is not None and own.expert in part for part in ranks.parts(self.num_experts)]
         served = [r if r is not None and r.expert in self.local_experts else None for r in requests]

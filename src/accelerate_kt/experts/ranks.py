@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
-ARRIVAL_TIMEOUT = timedelta(seconds=60)
 
 
 class HostRanks:
@@ -43,13 +41,6 @@ class HostRanks:
         for rank, failure in enumerate(self.share("")):
             if failure:
                 raise RuntimeError(f"Rank {rank} failed with {failure}")
-
-    def require_all(self, remedy: str) -> None:
-        """Fail, rather than hang, if rank 0 has come to a collective alone."""
-        try:
-            dist.monitored_barrier(self.group, ARRIVAL_TIMEOUT)
-        except RuntimeError as error:
-            raise RuntimeError(remedy) from error
 
 
 def host_ranks() -> HostRanks:

@@ -62,11 +62,13 @@ def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, rank
     """Copy this rank's part of rank 0's `whole` into `target`. Collective."""
     if owner is not None:
         _fill_owned(target, whole, owner, ranks)
-    elif isinstance(target, DTensor):
-        source = torch.empty(target.shape, dtype=target.dtype) if whole is None else whole.to(target.dtype)
+        return
+    if whole is None:
+        whole = torch.empty(target.shape, dtype=target.dtype, device="cpu")
+    source = whole.to(target.dtype).contiguous()
+    if isinstance(target, DTensor):
         local(target).copy_(local(distribute_tensor(source, target.device_mesh, target.placements)))
     else:
-        source = torch.empty(target.shape, dtype=target.dtype) if whole is None else whole.to(target.dtype).contiguous()
         dist.broadcast(source, 0, group=ranks.group)
         target.copy_(source)
 

@@ -42,7 +42,13 @@ class StackedLayer(ExpertLayer):
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        states, choices, weights = self._signature.bind(*args, **kwargs).args
+        call = self._signature.bind(*args, **kwargs)
+        if call.kwargs or len(call.args) != 3:
+            raise TypeError(
+                f"The expert engine can run `{self.name}` only on (hidden_states, top_k_index, top_k_weights). "
+                "Apply any further argument outside the experts."
+            )
+        states, choices, weights = call.args
         tokens, choices, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (states, choices, weights))
         return combine(self.module, self._run_on_host, tokens, choices, weights).reshape(states.shape)
 

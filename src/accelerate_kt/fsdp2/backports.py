@@ -1,9 +1,10 @@
-"""Faults of older upstream releases that would stop a MoE from being sharded."""
+"""Faults of older upstream releases under FSDP2."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from accelerate.utils import is_peft_model
 from torch import nn
 
 from accelerate_kt.patching.upstream import release
@@ -17,6 +18,12 @@ def older_release_fixes(accelerator: Any, model: nn.Module) -> Iterator[None]:
         if release() < (1, 16) and accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
             stack.enter_context(_buffers_not_persistent(model))
         yield
+
+
+def loses_adapter_shards(fsdp_plugin: Any, model: nn.Module) -> bool:
+    """Whether `adapter_only` would store rank 0's shard of an adapter as if it were the whole, as 1.14 does."""
+    is_full = fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT"
+    return release() < (1, 15) and fsdp_plugin.fsdp_version == 2 and is_full and is_peft_model(model)
 
 
 @contextmanager

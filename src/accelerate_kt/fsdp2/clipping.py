@@ -9,10 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.shards import local, owner_of
+from accelerate_kt.fsdp2.replaced import current
 
 
 def as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    """Scripts often clip the list that they made for the optimizer, before `prepare` replaced its parameters."""
+    return [current(parameter) for parameter in ([parameters] if isinstance(parameters, Tensor) else parameters)]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -43,7 +45,7 @@ def clip_norm(
         norms += torch.stack(each).cpu().tolist() if each else []
     if ranks is not None:
         norms = [norm for theirs in ranks.share(norms) for norm in theirs]
-    total = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), norm_type)
+    total = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64, device="cpu"), norm_type)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula; NaN stays NaN
     if max_norm != math.inf and factor != 1:
         for _, grad in gradients:

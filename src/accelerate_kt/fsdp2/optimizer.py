@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,8 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.shards import fill_from_main, owner_of
-
-_replaced = WeakIdKeyDictionary()  # parameters that no model uses any more, and their names
+from accelerate_kt.fsdp2.replaced import Replacement, replacements
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
@@ -41,12 +41,12 @@ def following_parameters(model: nn.Module, optimizers: Sequence[Optimizer], rank
     yield
     for old, (name, slot, _) in places.items():
         if slot.parameter is not old:
-            _replaced[old] = name
+            replacements[old] = Replacement(name, slot.parameter)
     _watch_every_optimizer()
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                if old in _replaced and old in places:
+                if old in replacements and old in places:
                     _, slot, shape = places[old]
                     group["params"][index] = slot.parameter
                     _move_state(optimizer, old, slot.parameter, shape, ranks)
@@ -71,10 +71,10 @@ def _watch_every_optimizer() -> None:
 
 def _require_current(optimizer: Optimizer) -> None:
     for parameter in parameters_of(optimizer):
-        if parameter in _replaced:
+        if parameter in replacements:
             raise ValueError(
-                f"This optimizer holds `{_replaced[parameter]}` from before the model was sharded, so it would train "
-                "nothing. Pass it to `prepare` together with the model, or create it after `prepare(model)`."
+                f"This optimizer holds `{replacements[parameter].name}` from before the model was sharded, so it "
+                "would train nothing. Pass it to `prepare` with the model, or create it after `prepare(model)`."
             )
 
 
@@ -83,12 +83,18 @@ def adapt_optimizer(optimizer: Optimizer, models: Sequence[nn.Module]) -> None:
     if not models:
         raise ValueError("Under FSDP2 the model comes first. Pass it to `prepare` with the optimizer, or before it.")
     _require_current(optimizer)
-    known = {parameter for model in models for parameter in model.parameters()}
+    known = {parameter: name for model in models for name, parameter in model.named_parameters()}
     if outside := [parameter for parameter in parameters_of(optimizer) if parameter not in known]:
         raise ValueError(
             f"The optimizer holds {len(outside)} tensors that are not parameters of a prepared model, so their "
             "gradients would not be averaged over ranks. Register them on the model before `prepare`."
         )
+    for parameter in parameters_of(optimizer):
+        if parameter.requires_grad and not isinstance(parameter, DTensor) and owner_of(parameter) is None:
+            raise ValueError(
+                f"`{known[parameter]}` is not sharded, so its gradients would not be averaged over ranks. Add it to "
+                "the model before the first `prepare`, and keep it out of `ignored_modules`."
+            )
     _StepByKind(getattr(optimizer, "optimizer", optimizer))
 
 

@@ -30,8 +30,8 @@ def broadcast_weights(accelerator: Any, model: nn.Module) -> None:
             tensor = tensors[entry[0]]
             values = tensor.to(accelerator.device).contiguous()
             dist.broadcast(values.view(-1).view(torch.uint8), 0)  # as bytes, which every backend can send
-            if values is not tensor:
-                tensor.copy_(values)
+            if values is not tensor and not torch.equal(values := values.to(tensor.device), tensor):
+                tensor.data = values  # not `copy_`, which an expanded buffer refuses
 
 
 def _ignored_modules(plugin: Any, model: nn.Module) -> list[nn.Module]:

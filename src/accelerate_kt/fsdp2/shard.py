@@ -12,7 +12,7 @@ from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.placement import give_fp32_masters, hidden
 from accelerate_kt.experts.ranks import HostRanks, host_ranks
-from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
 from accelerate_kt.fsdp2.optimizer import following_parameters
 from accelerate_kt.integrations.save_pretrained import gather_before_saving
 from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
@@ -26,6 +26,11 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
     """Collective. Returns the model to train, with the optimizers pointing at its new parameters."""
     ranks = host_ranks()
     with ranks.failing_together():
+        if has_split_experts(model):
+            raise ValueError(
+                "Part of this model has been sharded by an earlier `prepare`. Save it with `save_pretrained`, load "
+                "it again, and make your changes to that model."
+            )
         kernel_slots = _kernel_slots(model)
         _require_scalable(accelerator, model)
         if ranks.rank == 0:
@@ -45,12 +50,25 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
             for module in layer.block.modules():
                 if isinstance(module, FSDPModule) and module not in itself:
                     layer.finish_rounds_before(module)
-    if hasattr(model, "generate"):
-        register_fsdp_forward_method(getattr(model, "_orig_mod", model), "generate")
+    _behave_as_under_ddp(model)
     if hosted_layers(model):
         gather_before_saving(model)
         patch_torch_clipping()
     return model
+
+
+def _behave_as_under_ddp(model: nn.Module) -> None:
+    """KT puts scripts on FSDP2 that were not written for it."""
+    root: Any = getattr(model, "_orig_mod", model)
+    if hasattr(root, "generate"):
+        register_fsdp_forward_method(root, "generate")
+    # Otherwise ranks that skip different parameters of one size add up each other's gradients.
+    if hasattr(root, "set_reduce_scatter_unused_params"):
+        root.set_reduce_scatter_unused_params(True)
+    # After a forward pass `parameters()` gives some gathered copies, and the real gradients would pile up.
+    sharded = nn.ParameterList(model.parameters())
+    for module in {model, root}:
+        vars(module)["zero_grad"] = sharded.zero_grad
 
 
 def _kernel_slots(model: nn.Module) -> list[Slot]:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.shards import gather_on_main, owner_of
+from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.optimizer import parameters_of, reshard
 from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, Spec, Target, unflatten
 
@@ -53,6 +54,7 @@ def _is_here(value: Any) -> bool:
 
 def full_state_dict(model: nn.Module, frozen_experts: bool = True) -> dict[str, Any]:
     """Whole CPU tensors on rank 0, and `{}` on the other ranks."""
+    require_all_ranks("gather the model's weights")
     frozen = [slot.parameter for slot in host_slots(model) if not (slot.is_adapter or slot.parameter.requires_grad)]
     entries = _entries(model, without=() if frozen_experts else frozen)
     gathered = gather_on_main({name: value for name, value in entries.items() if _is_here(value)}, host_ranks())
@@ -60,6 +62,7 @@ def full_state_dict(model: nn.Module, frozen_experts: bool = True) -> dict[str, 
 
 
 def save_model(storage: Storage, model: nn.Module, adapter_only: bool) -> None:
+    require_all_ranks("save a checkpoint")
     storage.write({name: value for name, value in _checkpoint_entries(model, adapter_only).items() if _is_here(value)})
 
 
@@ -126,4 +129,4 @@ def _blank(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
         return None
     if parameter is not None and (spec.shape == parameter.shape or not _is_here(parameter)):
         return torch.empty_like(parameter, dtype=spec.dtype)
-    return torch.empty(spec.shape, dtype=spec.dtype)
+    return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")

@@ -12,11 +12,6 @@ from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.fsdp2.state import full_state_dict
 
-_ALONE = (
-    "`save_pretrained` was not called on every rank, but the experts are split between ranks. Call it on all of "
-    "them, outside `if accelerator.is_main_process`: only rank 0 writes."
-)
-
 
 def gather_before_saving(model: nn.Module) -> None:
     # Inner models too: `merge_and_unload` returns one.
@@ -41,7 +36,6 @@ def _save(model: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: 
     given = arguments.get("state_dict")
     if given is not None and not any(isinstance(value, DTensor) for value in given.values()):
         return original(*args, **kwargs) if ranks.rank == 0 else None  # gathered already, so rank 0 may be alone
-    ranks.require_all(_ALONE)
     state = state_to_save(model)
     arguments["state_dict"] = state if given is None else _replace_shards(given, state)
     with ranks.failing_together():

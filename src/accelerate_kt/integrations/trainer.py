@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, Trainer
 
 from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
+from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.integrations.save_pretrained import state_to_save
 from accelerate_kt.patching.patch import apply, around, patches_in
 from accelerate_kt.prepare import place_experts
@@ -84,6 +85,7 @@ def save_model(original: Original, self: Trainer, output_dir: str | None = None,
     if has_split_experts(model) and (is_adapter or not (is_sharded and _internal_call)):
         state = state_to_save(model)
     elif is_sharded and not _internal_call:  # a checkpoint holds the sharded weights anyway
+        require_all_ranks("save the model")
         state = accelerator.get_state_dict(model)
     else:
         return original(self, output_dir, _internal_call)

@@ -19,6 +19,8 @@ SPREAD = {
     *("aria", "deepseek_v3", "deepseek_v4", "ergo", "gpt_oss", "longcat_flash", "mixtral", "muse_spark"),
     *("nemotron_h", "qwen3_moe", "switch_transformers", "dbrx", "jetmoe", "llama4"),
 }
+NO_FP64 = {"inkling2", "inkling2_loop", "switch_transformers"}  # their own code needs fp32
+NO_FSDP2 = {"vitpose_backbone"}  # upstream's FSDP2 preparation asks for token embeddings
 WHOLE_SWEEP = bool(os.environ.get("ALL_FAMILIES"))
 
 
@@ -29,7 +31,7 @@ def documented(heading):
 
 def build(family, mode):
     # In fp64: some untrained families amplify fp32's rounding beyond any tolerance that would still find a fault.
-    model = tiny_model(family).double()
+    model = tiny_model(family).to(torch.float32 if family in NO_FP64 else torch.float64)
     if mode == "lora":
         names = [name for name, _ in model.named_parameters() if re.search(r"\.\w*experts\.", name)]
         stacks = sorted({".".join(name.split(".")[-2:]) for name in names if re.search(r"\.experts\.\w+_proj$", name)})
@@ -69,8 +71,15 @@ def test_the_docs_list_every_family_once():
     assert set(filter(is_on_common_interface, FAMILIES)) <= lists[0]
 
 
-@pytest.mark.parametrize(("mode", "size"), [("full", 1), ("lora", 1), *[("full", 2), ("lora", 2)] * WHOLE_SWEEP])
-@pytest.mark.parametrize("family", selected(documented("Match")))
+@pytest.mark.parametrize("mode", ["full", "lora"])
+@pytest.mark.parametrize(
+    ("family", "size"),
+    [
+        (family, size)
+        for family in selected(documented("Match"))
+        for size in ((1, 2) if WHOLE_SWEEP and family not in NO_FSDP2 else (1,))
+    ],
+)
 def test_matches(ranks, family, mode, size):
     model = build(family, mode)
     start = {name: value.clone() for name, value in model.state_dict().items()}

@@ -50,9 +50,11 @@ class Block(nn.Module):
         if isinstance(self.experts, nn.ModuleList):
             routed = torch.zeros_like(x)
             for number, expert in enumerate(self.experts):
-                token, place = (found.to(x.device) for found in torch.where(index == number))
+                # Only operations that the `lazy` device can differentiate.
+                token, place = (found.to(x.device) for found in torch.where(index.cpu() == number))
                 if len(token):  # as remote-code models do, so ranks call different experts
-                    routed.index_add_(0, token, (expert(x[token]) * weights[token, place, None]).to(x.dtype))
+                    share = weights.index_select(0, token).gather(1, place[:, None])
+                    routed.index_add_(0, token, (expert(x.index_select(0, token)) * share).to(x.dtype))
         else:
             routed = self.experts(x, index, weights)
         return states + (routed + self.shared_expert(x)).view_as(states)

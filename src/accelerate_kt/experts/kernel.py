@@ -95,9 +95,13 @@ def _accumulator(like: Tensor) -> Tensor:
     return like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.autocast("cpu", enabled=False)(function)
+
+
 class _Experts(torch.autograd.Function):
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @_without_autocast
     def forward(ctx: Any, activation: Activation, tokens: Tensor, choices: Tensor, weights: Tensor, *held: Any) -> Any:
         dtype = compute_type(tokens.dtype)
         up, down = _Multiplier(held[:4], dtype), _Multiplier(held[4:], dtype)
@@ -117,7 +121,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
+    @_without_autocast
     def backward(ctx: Any, *grads: Tensor) -> Any:
         tokens, choices, weights, raised, *held = ctx.saved_tensors
         dtype = compute_type(tokens.dtype)
@@ -150,7 +154,7 @@ class _Experts(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @_without_autocast
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = compute_type(inputs.dtype)
         ctx.save_for_backward(inputs, weight)
@@ -158,7 +162,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
+    @_without_autocast
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (grad,), (inputs, weight) = grads, ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad

@@ -120,16 +120,16 @@ class _Experts(torch.autograd.Function):
         return result.to(tokens.dtype)
 
     @staticmethod
-    @once_differentiable
     @_without_autocast
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    @once_differentiable
+    def backward(ctx: Any, grad_result: Tensor) -> Any:
         tokens, choices, weights, raised, *held = ctx.saved_tensors
         dtype = compute_type(tokens.dtype)
         up = _Multiplier(tuple(held[:4]), dtype, ctx.needs_input_grad[4:8])
         down = _Multiplier(tuple(held[4:]), dtype, ctx.needs_input_grad[8:])
         positions, spans = _sort_by_expert(choices, len(up.stored))
         rows = positions // choices.shape[1]
-        inputs, grad_result = tokens.to(dtype), grads[0].to(dtype)
+        inputs, grad_result = tokens.to(dtype), grad_result.to(dtype)
         scales = weights.flatten()[positions, None].to(dtype)
         grad_tokens = _accumulator(tokens) if ctx.needs_input_grad[1] else None
         grad_weights = _accumulator(weights)
@@ -161,10 +161,10 @@ class _Linear(torch.autograd.Function):
         return torch.nn.functional.linear(inputs.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
     @staticmethod
-    @once_differentiable
     @_without_autocast
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        (grad,), (inputs, weight) = grads, ctx.saved_tensors
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
         return (
             grad @ weight.to(grad.dtype) if for_inputs else None,

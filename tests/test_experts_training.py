@@ -1,7 +1,10 @@
 """Training with host experts gives what one plain PyTorch process gives."""
 
+from contextlib import closing
+
 import pytest
 import torch
+from accelerate import ParallelismConfig
 
 import accelerate_kt
 from helpers.models import build
@@ -119,3 +122,12 @@ def test_each_rank_holds_its_share(ranks, kind):
     for (summary, stored), count in zip(ranks(2).run(held_by_this_rank, options), (3, 2), strict=True):
         assert (summary.expert_layers, summary.experts, summary.local_experts) == (2, 10, 2 * count)
         assert stored == summary.host_bytes == total * count // 5
+
+
+def train_with_replicated_shards(kind):
+    return train({"kind": kind}, parallelism_config=ParallelismConfig(dp_replicate_size=2, dp_shard_size=2))
+
+
+def test_hsdp_counts_each_replicated_gradient_once(ranks):
+    with closing(ranks(4)) as pool:
+        assert_matches(pool.run(train_with_replicated_shards, "qwen"), train_plain(build("qwen")))

@@ -78,7 +78,7 @@ def require_one_job(state: Any) -> None:
 
 @contextmanager
 def cpu_mesh(accelerator: Any) -> Iterator[None]:
-    """Show upstream a CPU mesh. torch's default is for the accelerator it was built for, present or not."""
+    """Show upstream a CPU mesh. torch's default is on the machine's accelerator, also under `--cpu`."""
     state = accelerator.state
     if accelerator.device.type != "cpu" or state.device_mesh is not None:
         yield

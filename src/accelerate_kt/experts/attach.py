@@ -17,13 +17,13 @@ def host_slots(model: nn.Module) -> list[Slot]:
     return [slot for layer in hosted_layers(model) for slot in layer.slots()]
 
 
-def attach(model: nn.Module, settings: keys.Settings) -> bool:
-    """Keep the model's experts on the host and run them there. Returns whether it has any. Safe to repeat."""
+def attach(model: nn.Module, settings: keys.Settings) -> None:
+    """Keep the model's experts, if it has any, on the host and run them there. Safe to repeat."""
     if hosted_layers(model):
-        return True
+        return
     layers = find_layers(model, settings.get(keys.EXPERT_MODULES))
     if not layers:
-        return False
+        return
     _require_undispatched(model)
     for layer in layers:
         keep_on_host(layer.slots())
@@ -34,7 +34,6 @@ def attach(model: nn.Module, settings: keys.Settings) -> bool:
     # With a thread for each device, the order of host and GPU work in a backward pass would depend on timing. Ranks
     # would then disagree on the order of collectives, and two threads could replay one checkpointed layer.
     torch.autograd.set_multithreading_enabled(False)
-    return True
 
 
 def require_loaded(model: nn.Module) -> None:

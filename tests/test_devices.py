@@ -88,8 +88,6 @@ def shard_wrapped_model():
     with pytest.raises(ValueError, match="device_map"):
         make_accelerator().prepare(model)
     del os.environ["ACCELERATE_KT_BYPASS_DEVICE_MAP"]
-    with pytest.raises(NotImplementedError, match="kt-kernel"):
-        make_accelerator().prepare(wrapped_by_kt_kernel().requires_grad_())
     return {
         name: type(p).__name__ for name, p in make_accelerator().prepare(model).named_parameters() if "weight" in name
     }

@@ -183,7 +183,7 @@ def misuse_optimizers():
         with pytest.raises(ValueError, match="from before the model was sharded"):
             use()
     with pytest.raises(ValueError, match="not be averaged"):
-        accelerator.prepare(torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))]))
+        accelerator.prepare(model, torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))]))
 
 
 def test_optimizers_that_would_train_the_wrong_tensors(ranks):

@@ -2,17 +2,17 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from accelerate import Accelerator, utils
-from torch import nn
+from torch import Tensor, nn
 
 from accelerate_kt.collectives import metrics
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
-from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.fsdp2.cpu import require_one_job
-from accelerate_kt.patching.patch import around
+from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
+from accelerate_kt.patching.patch import add, around
 
 Original = Callable[..., Any]
 
@@ -34,16 +34,31 @@ def init(
         patch_trainer()
 
 
-@around(Accelerator, "prepare", why="Puts experts on the engine, and splits them between ranks.", until="Never.")
+def _is_loaded_distributed(obj: Any) -> bool:
+    return isinstance(obj, nn.Module) and any(vars(module).get("_device_mesh") is not None for module in obj.modules())
+
+
+@around(
+    Accelerator,
+    "prepare",
+    why="Puts experts on the engine and splits them. Under FSDP2, takes a model and its optimizer in separate calls.",
+    until="Never.",
+)
 def prepare(original: Original, self: Accelerator, *args: Any, device_placement: Any = None) -> Any:
-    if self.state.kt_config is None:
+    if self.state.kt_config is None and not self.is_fsdp2 and not any(map(_is_loaded_distributed, args)):
         return original(self, *args, device_placement=device_placement)
     from accelerate_kt.prepare import prepare
 
     return prepare(self, functools.partial(original, self), args, device_placement)
 
 
-@around(Accelerator, "prepare_model", why="Experts stay on the host when the model is moved.", until="Never.")
+@around(
+    Accelerator,
+    "prepare_model",
+    why="Experts stay on the host when the model is moved. FSDP1 gets `ignored_modules` as modules. Trainer brings a "
+    "model that Transformers has sharded here, and FSDP settings would be dropped.",
+    until="Never.",
+)
 def prepare_model(
     original: Original,
     self: Accelerator,
@@ -51,50 +66,77 @@ def prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> nn.Module:
-    if self.state.kt_config is None:
+    if self.state.kt_config is None and getattr(self.state, "fsdp_plugin", None) is None:
         return original(self, model, device_placement, evaluation_mode)
     from accelerate_kt.prepare import prepare_model
 
     return prepare_model(self, functools.partial(original, self), model, device_placement, evaluation_mode)
 
 
+register_rank_local = add(
+    Accelerator,
+    "register_fsdp2_rank_local_parameters",
+    register_fsdp2_rank_local_parameters,
+    why="Downstream packages keep kt-kernel's placeholders out of FSDP2 with it.",
+    until="Never.",
+)
+
+
 @around(Accelerator, "prepare_optimizer", why="Every trainable parameter must really be trained.", until="Never.")
 def prepare_optimizer(original: Original, self: Accelerator, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.state.kt_config is not None:
+    if self.state.kt_config is not None or self.is_fsdp2:
         from accelerate_kt.guards import watch_optimizer
 
         watch_optimizer(self, optimizer)
     return original(self, optimizer, *args, **kwargs)
 
 
-@around(Accelerator, "clip_grad_norm_", why="One norm must cover two devices and two meshes.", until="Never.")
+@around(
+    Accelerator,
+    "clip_grad_norm_",
+    why="One norm must cover two devices, several meshes, and each rank's own tensors.",
+    until="Never.",
+)
 def clip_grad_norm(
-    original: Original, self: Accelerator, parameters: Any, max_norm: float, norm_type: float = 2
+    original: Original,
+    self: Accelerator,
+    parameters: Any,
+    max_norm: float,
+    norm_type: float = 2,
+    *,
+    rank_local_parameters: Iterable[Tensor] | None = None,
 ) -> Any:
-    if self.state.kt_config is None or not any(map(hosted_layers, self._models)):
+    if self.state.kt_config is None and not self.is_fsdp2 and rank_local_parameters is None:
         return original(self, parameters, max_norm, norm_type)
-    from accelerate_kt.experts.ranks import host_ranks
-    from accelerate_kt.fsdp2.clipping import clip_norm
+    from accelerate_kt.fsdp2.clipping import clip_for
 
-    self.unscale_gradients()
-    return clip_norm(parameters, max_norm, norm_type, host_ranks() if self.is_fsdp2 else None).to(self.device)
+    return clip_for(self, functools.partial(original, self), parameters, max_norm, norm_type, rank_local_parameters)
 
 
 @around(Accelerator, "clip_grad_value_", why="Before 1.16 it refuses FSDP2.", until="1.15 is no longer supported.")
 def clip_grad_value(original: Original, self: Accelerator, parameters: Any, clip_value: float) -> None:
-    if self.state.kt_config is None or not self.is_fsdp2:
+    if not self.is_fsdp2:
         return original(self, parameters, clip_value)
     self.unscale_gradients()
     return nn.utils.clip_grad_value_(parameters, clip_value)
 
 
-@around(Accelerator, "get_state_dict", why="Split experts must be gathered too.", until="Never.")
-def get_state_dict(original: Original, self: Accelerator, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if self.state.kt_config is None or not has_split_experts(model):
-        return original(self, model, *args, **kwargs)
-    from accelerate_kt.fsdp2.state import full_state_dict
+@around(
+    Accelerator, "get_state_dict", why="Split experts must be gathered too, and callers select parts.", until="Never."
+)
+def get_state_dict(
+    original: Original,
+    self: Accelerator,
+    model: nn.Module,
+    unwrap: bool = True,
+    adapter_only: bool = False,
+    excluded_parameter_names: Iterable[str] = (),
+) -> Any:
+    if not self.is_fsdp2 and adapter_only is False and excluded_parameter_names == ():
+        return original(self, model, unwrap)
+    from accelerate_kt.fsdp2.selection import get_state_dict
 
-    return full_state_dict(model)
+    return get_state_dict(self, original, model, unwrap, adapter_only, excluded_parameter_names)
 
 
 @around(

@@ -1,4 +1,4 @@
-"""Refusing an optimizer that would leave part of a model with host experts untrained."""
+"""Refusing an optimizer that would leave part of a model untrained."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import hosted_layers
-from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, reshard
+from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, require_prepared_model, reshard
 
 
 def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
@@ -18,7 +18,11 @@ def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
     if accelerator.is_fsdp2:
         for model in accelerator._models:
             reshard(model)
-        adapt_optimizer(optimizer, accelerator._models)
+        adapt_optimizer(optimizer, accelerator._models, accelerator.scaler)
+    if accelerator.state.kt_config is None:
+        return
+    if accelerator.is_fsdp2 and not accelerator._models:
+        require_prepared_model(optimizer, ())
 
     @functools.cache
     def check_once() -> list[nn.Parameter]:

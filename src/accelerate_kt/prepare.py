@@ -1,11 +1,11 @@
-"""What `Accelerator.prepare` does with KT on."""
+"""What `Accelerator.prepare` does with KT on, or under FSDP2."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
+from accelerate.utils import parse_flag_from_env, patch_environment
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,19 +17,30 @@ from accelerate_kt.experts.placement import give_fp32_masters
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
 from accelerate_kt.experts.summary import describe
-from accelerate_kt.fsdp2.shard import is_sharded, shard
+from accelerate_kt.fsdp2.ignored import ignoring_modules
+from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model, reshard
+from accelerate_kt.fsdp2.presharded import adopt, is_sharded, sharded_by_transformers, switch_to_fsdp2
+from accelerate_kt.fsdp2.shard import shard
 from accelerate_kt.log import announce
+from accelerate_kt.ranks import Ranks
 
 
 def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[Any], device_placement: Any) -> Any:
     models = [obj for obj in objects if isinstance(obj, nn.Module)]
-    _adopt(accelerator, models)
-    if not accelerator.is_fsdp2 or len(models) > 1:  # upstream refuses the second case
+    if not accelerator.is_fsdp2 and any(map(sharded_by_transformers, models)):
+        switch_to_fsdp2(accelerator)
+    if accelerator.state.kt_config is not None:
+        _host_experts(accelerator, models)
+    # Upstream refuses several models. For fp8 it converts a model's layers and its optimizer in one go.
+    if not accelerator.is_fsdp2 or len(models) > 1 or (models and accelerator.fp8_enabled):
         return upstream(*objects, device_placement=device_placement)
 
     # Upstream pairs an optimizer with the new parameters by their addresses, which empty shards and host tensors
     # confuse. So it gets the model alone first, then each optimizer, then the rest: a scheduler needs its optimizer.
     optimizers = [obj for obj in objects if isinstance(obj, Optimizer)]
+    if models or optimizers:
+        with Ranks().failing_together():
+            _check_optimizers(optimizers, models, accelerator._models)
     prepared: dict[int, Any] = {id(model): _prepare_sharded(accelerator, model, optimizers) for model in models}
     prepared |= {id(optimizer): accelerator.prepare_optimizer(optimizer) for optimizer in optimizers}
     for obj in prepared.values():
@@ -38,12 +49,23 @@ def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[An
     return results if len(results) > 1 else results[0]
 
 
+def _check_optimizers(optimizers: Sequence[Optimizer], models: list[nn.Module], earlier: list[nn.Module]) -> None:
+    for model in (*models, *earlier) if optimizers else ():
+        reshard(model)
+    for optimizer in optimizers:
+        if models:
+            require_own_parameters(optimizer, [*models, *earlier])
+        else:
+            require_prepared_model(optimizer, earlier)
+
+
 def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
-    if is_sharded(model):
+    if is_sharded(model) and getattr(model, "_is_accelerate_prepared", False):
         if model not in accelerator._models:
             accelerator._models.append(model)
         return model
-    if accelerator.verify_device_map(model) and not _bypasses_device_map(accelerator, model):
+    bypasses = parse_flag_from_env("ACCELERATE_BYPASS_DEVICE_MAP") or _bypasses_device_map(accelerator, model)
+    if accelerator.verify_device_map(model) and not bypasses:
         raise ValueError("FSDP2 cannot shard a model with a `device_map`. Load it with `device_map=None`.")
     model = shard(accelerator, model, optimizers)
     _announce_summary(accelerator, model)
@@ -53,6 +75,11 @@ def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Op
 def prepare_model(
     accelerator: Any, upstream: Callable[..., Any], model: nn.Module, device_placement: Any, evaluation_mode: bool
 ) -> nn.Module:
+    if accelerator.is_fsdp2 and sharded_by_transformers(model):
+        adopt(accelerator, model)
+    if accelerator.state.kt_config is None:
+        with nullcontext() if accelerator.is_fsdp2 else ignoring_modules(accelerator.state.fsdp_plugin, model):
+            return upstream(model, device_placement, evaluation_mode)
     is_new = not getattr(model, "_is_accelerate_prepared", False)
     place_experts(accelerator, model, evaluation_mode)
     if kernel_wrappers(model) and accelerator.state.kt_config.skip_device_placement:
@@ -67,14 +94,14 @@ def prepare_model(
 
 def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = False) -> None:
     """Make the model safe to move to the accelerator, and to load a checkpoint into."""
-    _adopt(accelerator, [model])
+    _host_experts(accelerator, [model])
     if not accelerator.is_fsdp2:  # else sharding does the rest
         require_loaded(model)
         if not evaluation_mode:
             give_fp32_masters(host_slots(model))
 
 
-def _adopt(accelerator: Any, models: Sequence[nn.Module]) -> None:
+def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
     """Put the models' experts on the engine. A model without any may only accompany one that has them."""
     if not models:
         return
@@ -106,13 +133,13 @@ def _failing_together(accelerator: Any) -> AbstractContextManager[None]:
 def _require_supported_job(accelerator: Any) -> None:
     if accelerator.fp8_enabled:
         raise ValueError("Host experts cannot be combined with fp8 mixed precision. Use bf16.")
-    for size, technique in (("tp_size", "tensor"), ("cp_size", "context"), ("sp_size", "sequence")):
+    for size, technique in (("tp_size", "tensor"), ("sp_size", "sequence")):
         if getattr(accelerator.parallelism_config, size, 1) > 1:
             raise ValueError(f"Host experts cannot be combined with {technique} parallelism. Set `{size}` to 1.")
 
 
 def _bypasses_device_map(accelerator: Any, model: nn.Module) -> bool:
-    return accelerator.state.kt_config.bypass_device_map_check and bool(kernel_wrappers(model))
+    return getattr(accelerator.state.kt_config, "bypass_device_map_check", False) and bool(kernel_wrappers(model))
 
 
 def _announce_summary(accelerator: Any, model: nn.Module) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from accelerate.commands import launch
 
-from accelerate_kt.cli.launch import GROUP, add_flags, resolve
+from accelerate_kt.cli.launch import GROUP, add_flags, add_fsdp_flags, resolve
 from accelerate_kt.patching.patch import around, replace
 
 help_groups = replace(
@@ -16,10 +16,11 @@ help_groups = replace(
 )
 
 
-@around(launch, "launch_command_parser", why="Adds `--use_kt` and the `--kt_*` flags.", until="Never.")
+@around(launch, "launch_command_parser", why="Adds the KT flags, and two for FSDP.", until="Never.")
 def launch_command_parser(original: Callable[..., ArgumentParser], *args: Any, **kwargs: Any) -> ArgumentParser:
     parser = original(*args, **kwargs)
     add_flags(parser)
+    add_fsdp_flags(parser)
     return parser
 
 

@@ -1,50 +1,121 @@
+"""What these hand over to is imported only once it is needed: it loads parts of torch that take a second."""
+
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from accelerate.utils import fsdp_utils
 from torch import nn
 
-from accelerate_kt.experts.registry import has_split_experts
-from accelerate_kt.fsdp2.backports import loses_adapter_shards, older_release_fixes
-from accelerate_kt.fsdp2.cpu import cpu_mesh
-from accelerate_kt.fsdp2.same_start import broadcast_weights
+from accelerate_kt.fsdp2.ignored import find_ignored
+from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
+from accelerate_kt.fsdp2.settings import read_ignored
 from accelerate_kt.patching.patch import Patch, around
+
+Original = Callable[..., Any]
+UNTIL_PLANS = "Upstream follows FSDP plans."
 
 
 @around(
     fsdp_utils,
     "fsdp2_prepare_model",
-    why="Ranks must start from the same weights, and on CPU they need a CPU mesh.",
-    until="Upstream does both, and 1.15 is no longer supported.",
+    why="Follows plans, trains ignored modules, leaves rank-local parameters alone, and starts all ranks from the same "
+    "weights. On CPU they need a CPU mesh.",
+    until="Never.",
 )
-def fsdp2_prepare_model(original: Callable[..., nn.Module], accelerator: Any, model: nn.Module) -> nn.Module:
-    broadcast_weights(accelerator, model)
-    with cpu_mesh(accelerator), older_release_fixes(accelerator, model):
-        return original(accelerator, model)
+def fsdp2_prepare_model(
+    original: Original, accelerator: Any, model: nn.Module, rank_local_parameter_names: Iterable[str] = ()
+) -> nn.Module:
+    from accelerate_kt.fsdp2.dense import shard_dense
+
+    if rank_local_parameter_names != ():
+        register_fsdp2_rank_local_parameters(accelerator, model, rank_local_parameter_names)
+    return shard_dense(original, accelerator, model)
 
 
-def _with_split_experts(action: str, kind: str) -> Patch:
-    @around(fsdp_utils, f"{action}_fsdp_{kind}", why="torch cannot store split experts by itself.", until="Never.")
-    def patch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@around(
+    fsdp_utils,
+    "fsdp2_load_full_state_dict",
+    why="It overwrites rank-local parameters, and before 1.16 it fails on buffers and ignored modules.",
+    until="Never.",
+)
+def fsdp2_load_full_state_dict(
+    original: Original,
+    accelerator: Any,
+    model: nn.Module,
+    full_sd: dict[str, Any],
+    cpu_offload: bool = False,
+    rank_local_parameter_names: Iterable[str] = (),
+) -> nn.Module:
+    from accelerate_kt.fsdp2.state import load_from_main
+
+    return load_from_main(original, accelerator, model, full_sd, cpu_offload, rank_local_parameter_names)
+
+
+@around(
+    fsdp_utils,
+    "get_parameters_from_modules",
+    why="TRL passes it `ignored_modules`, which can now be a list of patterns.",
+    until="Upstream takes such lists.",
+)
+def get_parameters_from_modules(original: Original, modules: Any, model: nn.Module, device: Any) -> Any:
+    entries = read_ignored(modules)
+    given = [entry for entry in entries if isinstance(entry, nn.Module)]
+    return original(given + find_ignored([entry for entry in entries if entry not in given], model), model, device)
+
+
+@around(
+    fsdp_utils,
+    "fsdp2_prepare_auto_wrap_policy",
+    why="Activation checkpointing asks it for the layers, which a plan can decide.",
+    until=UNTIL_PLANS,
+)
+def fsdp2_prepare_auto_wrap_policy(original: Original, fsdp2_plugin: Any, model: nn.Module) -> Any:
+    from accelerate_kt.fsdp2.checkpointing import layer_policy
+
+    return layer_policy(fsdp2_plugin, model) or original(fsdp2_plugin, model)
+
+
+@around(
+    fsdp_utils,
+    "fsdp2_apply_ac",
+    why="It recomputes with other dropout masks, and crashes when nothing names the layers.",
+    until="Upstream replays the random state.",
+)
+def fsdp2_apply_ac(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
+    from accelerate_kt.fsdp2.checkpointing import apply_checkpointing
+
+    return apply_checkpointing(original, accelerator, model)
+
+
+def _for_model(action: str) -> Patch:
+    why = "torch cannot store split experts or rank-local parameters, and downstream packages select what is stored."
+
+    @around(fsdp_utils, f"{action}_fsdp_model", why=why, until="Never.")
+    def patch(original: Original, *args: Any, excluded_parameter_names: Iterable[str] = (), **kwargs: Any) -> Any:
+        from accelerate_kt.fsdp2 import selection
+
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        adapter_only = kind == "model" and given.get("adapter_only", False)
-        is_backport = adapter_only and loses_adapter_shards(given["fsdp_plugin"], given["model"])
-        if not (is_backport or has_split_experts(given["model"])):
-            return original(*args, **kwargs)
-        from accelerate_kt.fsdp2 import state
-
-        folder = given["output_dir" if action == "save" else "input_dir"]
-        index, use_dcp = given.get(f"{kind}_index", 0), given.get("use_dcp", True)
-        storage = state.storage_for(kind, given["fsdp_plugin"], folder, index, use_dcp)
-        run = functools.partial(getattr(state, f"{action}_{kind}"), storage, given["model"])
-        return run(adapter_only if kind == "model" else given["optimizer"])
+        run = getattr(selection, f"{action}_model")
+        return run(functools.partial(original, *args, **kwargs), given, excluded_parameter_names)
 
     return patch
 
 
-save_model = _with_split_experts("save", "model")
-load_model = _with_split_experts("load", "model")
-save_optimizer = _with_split_experts("save", "optimizer")
-load_optimizer = _with_split_experts("load", "optimizer")
+def _for_optimizer(action: str) -> Patch:
+    @around(fsdp_utils, f"{action}_fsdp_optimizer", why="torch cannot store split experts by itself.", until="Never.")
+    def patch(original: Original, *args: Any, **kwargs: Any) -> Any:
+        from accelerate_kt.fsdp2 import selection, state
+
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        run = getattr(state, f"{action}_optimizer")
+        return selection.handle_optimizer(functools.partial(original, *args, **kwargs), given, run)
+
+    return patch
+
+
+save_model = _for_model("save")
+load_model = _for_model("load")
+save_optimizer = _for_optimizer("save")
+load_optimizer = _for_optimizer("load")

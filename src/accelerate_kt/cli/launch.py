@@ -1,4 +1,4 @@
-"""What `accelerate launch` gains: the KT flags and variables, and FSDP2 on CPU."""
+"""What `accelerate launch` gains: flags and variables for KT and FSDP, and FSDP2 on CPU."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from accelerate_kt.config import keys
 from accelerate_kt.config.launch_file import settings_in
 from accelerate_kt.config.values import as_text
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
+from accelerate_kt.fsdp2.settings import FREE, KEEP, PLAN_VARIABLE, read_ignored, read_plan
 from accelerate_kt.log import announce
 
 GROUP = "KTransformers Arguments"
@@ -23,6 +24,33 @@ def add_flags(parser: ArgumentParser) -> None:
         else:
             reader = " Only kt-kernel reads it." if key.reader == "kt-kernel" else ""
             group.add_argument(flag, dest=_dest(key), metavar="VALUE", help=key.help + reader)
+
+
+def add_fsdp_flags(parser: ArgumentParser) -> None:
+    (group,) = {group for group in parser._action_groups if group.title == "FSDP Arguments"}
+    group.add_argument(
+        "--fsdp_ignored_modules",
+        "--fsdp-ignored-modules",
+        dest="flag_ignored_modules",
+        action="append",
+        metavar="PATTERN",
+        help="Modules that FSDP leaves whole: regular expressions for their whole names, separated by commas.",
+    )
+    group.add_argument(
+        "--fsdp_plan",
+        metavar="JSON",
+        help=f"Maps module names, with * for a layer's number, to {FREE} or {KEEP}. Needs FSDP2.",
+    )
+
+
+def _fsdp_variables(args: Namespace) -> dict[str, str]:
+    """Checked here, so that a bad value stops the launch before any process starts."""
+    ignored = getattr(args, "flag_ignored_modules", None) or getattr(args, "fsdp_ignored_modules", None)
+    if ignored is not None:
+        args.fsdp_ignored_modules = ignored  # upstream exports it
+        read_ignored(ignored)
+    plan = read_plan(getattr(args, "fsdp_plan", None))
+    return {PLAN_VARIABLE: as_text(plan)} if plan else {}
 
 
 def _dest(key: keys.Key) -> str:
@@ -53,7 +81,7 @@ def resolve(validate: Callable[[Namespace], Any], args: Namespace) -> Any:
         if flags:
             announce(f"--{next(iter(flags)).option} was given, but KT is off. Add --use_kt to switch it on.")
         settings = {key: value for key, value in settings.items() if key is keys.ENABLED or key in flags}
-    variables = {key.variable: as_text(value) for key, value in settings.items()}
+    variables = {key.variable: as_text(value) for key, value in settings.items()} | _fsdp_variables(args)
 
     if args.use_fsdp and str(args.fsdp_version) == "2" and (args.cpu or args.use_cpu or lacks_accelerator()):
         variables["ACCELERATE_USE_CPU"] = "true"

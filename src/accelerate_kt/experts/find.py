@@ -1,6 +1,5 @@
 """Finding a model's routed experts by their structure."""
 
-import difflib
 import inspect
 import re
 from collections import defaultdict
@@ -12,10 +11,8 @@ from accelerate_kt.experts.layer import ExpertLayer
 from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.lora import is_param_wrapper
 from accelerate_kt.experts.stacked import StackedLayer
+from accelerate_kt.names import every_path, nearest_names, plain_name
 
-_WRAPPER_NAMES = re.compile(
-    r"^(_orig_mod\.)?(base_model\.model\.)?|\.(base_layer|_checkpoint_wrapped_module|_orig_mod)\b"
-)
 _SHAPES = (
     "The engine runs (1) a module with 3-D `gate_up_proj` (or `up_proj`) and `down_proj` parameters that is called "
     "with (hidden_states, top_k_index, top_k_weights), and (2) an `nn.ModuleList` of MLPs."
@@ -31,7 +28,7 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
 
     layers: list[ExpertLayer] = []
     for path, module in model.named_modules():
-        name = _plain_name(path)
+        name = plain_name(path)
         if pattern is not None and (not re.fullmatch(pattern, name) or is_param_wrapper(module)):
             continue
         block = model.get_submodule(path.rpartition(".")[0])
@@ -50,8 +47,7 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
 
 def no_experts_error(model: nn.Module, pattern: str | None) -> ValueError:
     if pattern is not None:
-        names = dict.fromkeys(_plain_name(path) for path, _ in model.named_modules())
-        nearest = difflib.get_close_matches(pattern, names, cutoff=0)
+        nearest = nearest_names(pattern, every_path(model))
         return ValueError(
             f"`kt_expert_modules` is `{pattern}`, which matches no module's whole name. The nearest are {nearest}."
         )
@@ -61,11 +57,6 @@ def no_experts_error(model: nn.Module, pattern: str | None) -> ValueError:
         f"KT is on, but no routed experts were found in {type(model).__name__}.{found} {_SHAPES} If your model has "
         "such a list, name it in `kt_expert_modules`. Otherwise, switch KT off for this model."
     )
-
-
-def _plain_name(path: str) -> str:
-    """A module's name without what PEFT, checkpointing and compilation put into it."""
-    return _WRAPPER_NAMES.sub("", path)
 
 
 def _takes(module: nn.Module, count: int) -> bool:
@@ -112,7 +103,7 @@ def _require_unshared(model: nn.Module, layers: list[ExpertLayer]) -> None:
     first_seen: dict[nn.Parameter, tuple[str, object]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for key, parameter in module.named_parameters(recurse=False):
-            name, place = f"{_plain_name(path)}.{key}", places.get((module, key))
+            name, place = f"{plain_name(path)}.{key}", places.get((module, key))
             other_name, other_place = first_seen.setdefault(parameter, (name, place))
             if place != other_place:
                 raise ValueError(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from accelerate_kt.experts.ranks import HostRanks
+from accelerate_kt.ranks import Ranks
 
 _OWNER = "_kt_owner"
 
@@ -58,7 +59,7 @@ def _send_rows(whole: Tensor, parts: list[range], ranks: HostRanks) -> Tensor:
     return values
 
 
-def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, ranks: HostRanks) -> None:
+def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, ranks: Ranks) -> None:
     """Copy this rank's part of rank 0's `whole` into `target`. Collective."""
     if owner is not None:
         _fill_owned(target, whole, owner, ranks)
@@ -69,11 +70,12 @@ def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, rank
     if isinstance(target, DTensor):
         local(target).copy_(local(distribute_tensor(source, target.device_mesh, target.placements)))
     else:
+        source = source.to(ranks.device)
         dist.broadcast(source, 0, group=ranks.group)
         target.copy_(source)
 
 
-def _fill_owned(target: Tensor, whole: Tensor | None, owner: int, ranks: HostRanks) -> None:
+def _fill_owned(target: Tensor, whole: Tensor | None, owner: int, ranks: Ranks) -> None:
     if whole is not None and owner == 0:
         target.copy_(whole)
     elif whole is not None:
@@ -82,7 +84,7 @@ def _fill_owned(target: Tensor, whole: Tensor | None, owner: int, ranks: HostRan
         dist.recv(target, 0, group=ranks.group)
 
 
-def gather_on_main(held: Mapping[Any, Any], ranks: HostRanks) -> dict[Any, Any]:
+def gather_on_main(held: Mapping[Any, Any], ranks: Ranks) -> dict[Any, Any]:
     """Whole CPU values on rank 0, and nothing elsewhere. An entry that rank 0 lacks comes from the rank that has it."""
     gathered: dict[Any, Any] = {}
     tied: dict[int, Any] = {}

@@ -1,7 +1,7 @@
 """Faults of older upstream releases under FSDP2."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from accelerate.utils import is_peft_model
@@ -10,14 +10,8 @@ from torch import nn
 from accelerate_kt.patching.upstream import release
 
 
-@contextmanager
-def older_release_fixes(accelerator: Any, model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        if release() < (1, 15):
-            stack.enter_context(_tied_embeddings_in_root(model))
-        if release() < (1, 16) and accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
-            stack.enter_context(_buffers_not_persistent(model))
-        yield
+def older_release_fixes(model: nn.Module) -> AbstractContextManager[None]:
+    return _tied_embeddings_in_root(model) if release() < (1, 15) else nullcontext()
 
 
 def loses_adapter_shards(fsdp_plugin: Any, model: nn.Module) -> bool:
@@ -38,16 +32,3 @@ def _tied_embeddings_in_root(model: nn.Module) -> Iterator[None]:
     finally:
         for getter in hidden:
             del vars(model)[getter]
-
-
-@contextmanager
-def _buffers_not_persistent(model: nn.Module) -> Iterator[None]:
-    """Before 1.16, RAM-efficient loading crashes on a persistent buffer, but carries the other kind over."""
-    originals = {module: module._non_persistent_buffers_set for module in model.modules()}
-    for module in originals:
-        module._non_persistent_buffers_set = set(module._buffers)
-    try:
-        yield
-    finally:
-        for module, names in originals.items():
-            module._non_persistent_buffers_set = names

@@ -1,4 +1,4 @@
-"""Sharding a model with KT on: experts between the hosts, and the rest under FSDP2."""
+"""Sharding a model: host experts between the hosts, and the rest under FSDP2."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,53 +8,53 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from accelerate_kt.experts.attach import host_slots, require_loaded, split
-from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.placement import give_fp32_masters, hidden
 from accelerate_kt.experts.ranks import HostRanks, host_ranks
-from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
-from accelerate_kt.fsdp2.optimizer import following_parameters
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers
+from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
+from accelerate_kt.fsdp2.presharded import is_sharded
 from accelerate_kt.integrations.save_pretrained import gather_before_saving
 from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
 
 
-def is_sharded(model: nn.Module) -> bool:
-    return isinstance(getattr(model, "_orig_mod", model), FSDPModule)
-
-
 def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> nn.Module:
     """Collective. Returns the model to train, with the optimizers pointing at its new parameters."""
-    ranks = host_ranks()
-    with ranks.failing_together():
-        if has_split_experts(model):
-            raise ValueError(
-                "Part of this model has been sharded by an earlier `prepare`. Save it with `save_pretrained`, load "
-                "it again, and make your changes to that model."
-            )
-        kernel_slots = _kernel_slots(model)
-        _require_scalable(accelerator, model)
-        if ranks.rank == 0:
-            require_loaded(model)
-    _require_same_experts(model, ranks)
+    is_new, has_experts = not is_sharded(model), bool(hosted_layers(model))
+    splits = is_new and accelerator.state.kt_config is not None
+    if splits:
+        _require_splittable(accelerator, model, host_ranks())
+    if getattr(accelerator.parallelism_config, "cp_enabled", False):
+        accelerator._prepare_cp(model)
 
-    with following_parameters(model, optimizers, ranks):
-        split(model, ranks)
-        give_fp32_masters(host_slots(model))  # after the split, so that no rank widens another's experts
-        # Hidden, not `ignored_modules`: upstream moves, replaces and overwrites ignored parameters.
-        with hidden([*host_slots(model), *kernel_slots]):
+    with following_parameters(model, optimizers):
+        if splits:
+            split(model, host_ranks())
+            give_fp32_masters(host_slots(model))  # after the split, so that no rank widens another's experts
+        # Not through upstream's `prepare`: before 1.16 it refuses a lone model, and under tensor parallelism it makes
+        # every parameter a DTensor, with a class that Transformers no longer has. Our optimizers take both kinds.
+        with hidden(host_slots(model)):
             (model,) = accelerator._prepare_fsdp2(model)
 
+    if is_new:
+        vars(model)[SHARDED_BY_PREPARE] = True
+    if splits:
+        _behave_as_under_ddp(model)
+    if has_experts:
+        _order_exchanges(model)
+        gather_before_saving(model)
+    if has_experts or has_mixed_kinds(p for p in model.parameters() if p.requires_grad):
+        patch_torch_clipping()
+    return model
+
+
+def _order_exchanges(model: nn.Module) -> None:
     for layer in hosted_layers(model):
         if isinstance(layer, ListedLayer):
             itself = {layer.block, *layer.module.modules()}
             for module in layer.block.modules():
                 if isinstance(module, FSDPModule) and module not in itself:
                     layer.finish_rounds_before(module)
-    _behave_as_under_ddp(model)
-    if hosted_layers(model):
-        gather_before_saving(model)
-        patch_torch_clipping()
-    return model
 
 
 def _behave_as_under_ddp(model: nn.Module) -> None:
@@ -71,20 +71,17 @@ def _behave_as_under_ddp(model: nn.Module) -> None:
         vars(module)["zero_grad"] = sharded.zero_grad
 
 
-def _kernel_slots(model: nn.Module) -> list[Slot]:
-    """The experts' parameters in a model that kt-kernel has wrapped."""
-    slots = [
-        Slot(module, name)
-        for wrapper in kernel_wrappers(model)
-        for module in wrapper.get_submodule(str(wrapper._experts_attr)).modules()
-        for name, _ in module.named_parameters(recurse=False)
-    ]
-    if any(slot.parameter.requires_grad for slot in slots):
-        raise NotImplementedError(
-            "Experts that kt-kernel has wrapped cannot train under FSDP2. Launch one process, or load the model with "
-            "stock Transformers so that accelerate-kt runs the experts."
-        )
-    return slots
+def _require_splittable(accelerator: Any, model: nn.Module, ranks: HostRanks) -> None:
+    with ranks.failing_together():
+        if has_split_experts(model):
+            raise ValueError(
+                "Part of this model has been sharded by an earlier `prepare`. Save it with `save_pretrained`, load "
+                "it again, and make your changes to that model."
+            )
+        _require_scalable(accelerator, model)
+        if ranks.rank == 0:
+            require_loaded(model)
+    _require_same_experts(model, ranks)
 
 
 def _require_scalable(accelerator: Any, model: nn.Module) -> None:

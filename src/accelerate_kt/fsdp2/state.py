@@ -1,86 +1,114 @@
-"""Saving and loading a model with split experts, and its optimizer, under stock names. Everything here is collective.
+"""Saving and loading split experts, rank-local parameters and selections, under stock names. It is all collective.
 
 torch's own functions for this assume one device, and that every rank has a part of every tensor.
 """
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import fsdp2_canonicalize_names, is_peft_model
+from accelerate.utils import fsdp2_canonicalize_names
 from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import StateDictType
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.ranks import host_ranks
-from accelerate_kt.experts.shards import gather_on_main, owner_of
-from accelerate_kt.fsdp2.arrival import require_all_ranks
+from accelerate_kt.experts.registry import has_split_experts
+from accelerate_kt.experts.shards import fill_from_main, gather_on_main, owner_of
 from accelerate_kt.fsdp2.optimizer import parameters_of, reshard
-from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, Spec, Target, unflatten
+from accelerate_kt.fsdp2.rank_local import is_rank_local
+from accelerate_kt.fsdp2.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
+from accelerate_kt.names import checked_names, printed_name
+from accelerate_kt.patching.upstream import release
+from accelerate_kt.ranks import Ranks
 
 Storage = FullFile | ShardedFolder
 
 
-def storage_for(kind: str, fsdp_plugin: Any, folder: str, index: int, use_dcp: bool) -> Storage:
+def _ranks_of(model: nn.Module) -> Ranks:
+    return host_ranks() if has_split_experts(model) else Ranks()
+
+
+def storage_for(kind: str, model: nn.Module, fsdp_plugin: Any, folder: str, index: int, use_dcp: bool) -> Storage:
     """Where upstream keeps the state of the `model` or `optimizer` with this index."""
     stem = FSDP_MODEL_NAME if kind == "model" else OPTIMIZER_NAME
     if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
-        return FullFile(Path(folder, f"{stem}_{index}.bin" if index else f"{stem}.bin"), host_ranks())
+        return FullFile(Path(folder, f"{stem}_{index}.bin" if index else f"{stem}.bin"), _ranks_of(model))
     if not use_dcp:
-        raise ValueError("Split experts cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
+        raise ValueError("This model cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
     name = f"{stem}_{index}"
-    return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, host_ranks())
+    return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, _ranks_of(model))
 
 
-def _entries(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, Any]:
+def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, Any]:
     left_out = {id(tensor) for tensor in without}
     entries = fsdp2_canonicalize_names(model.state_dict(keep_vars=True))
     return {name: value for name, value in entries.items() if id(value) not in left_out}
 
 
-def _checkpoint_entries(model: nn.Module, adapter_only: bool) -> dict[str, Any]:
-    reshard(model)
-    is_adapter = adapter_only and is_peft_model(getattr(model, "_orig_mod", model))
-    return _entries(model, without=[p for p in model.parameters() if is_adapter and not p.requires_grad])
-
-
 def _is_here(value: Any) -> bool:
-    return owner_of(value) in (None, host_ranks().rank)
+    """Of a rank-local tensor, rank 0's values are stored."""
+    return (0 if is_rank_local(value) else owner_of(value)) in (None, Ranks().rank)
 
 
-def full_state_dict(model: nn.Module, frozen_experts: bool = True) -> dict[str, Any]:
+def gathered(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
     """Whole CPU tensors on rank 0, and `{}` on the other ranks."""
-    require_all_ranks("gather the model's weights")
-    frozen = [slot.parameter for slot in host_slots(model) if not (slot.is_adapter or slot.parameter.requires_grad)]
-    entries = _entries(model, without=() if frozen_experts else frozen)
-    gathered = gather_on_main({name: value for name, value in entries.items() if _is_here(value)}, host_ranks())
-    return {name: gathered[name] for name in entries if name in gathered}
+    whole = gather_on_main({name: value for name, value in entries.items() if _is_here(value)}, _ranks_of(model))
+    return {name: whole[name] for name in entries if name in whole}
 
 
-def save_model(storage: Storage, model: nn.Module, adapter_only: bool) -> None:
-    require_all_ranks("save a checkpoint")
-    storage.write({name: value for name, value in _checkpoint_entries(model, adapter_only).items() if _is_here(value)})
+def save_model(storage: Storage, entries: dict[str, Any]) -> None:
+    storage.write({name: value for name, value in entries.items() if _is_here(value)})
 
 
 @torch.no_grad()
-def load_model(storage: Storage, model: nn.Module, adapter_only: bool) -> Any:
-    entries, specs = _checkpoint_entries(model, adapter_only), storage.open()
-    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-    with host_ranks().failing_together():
+def load_model(storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, entries: dict[str, Any]) -> Any:
+    """Rank-local tensors keep their values."""
+    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor) and not is_rank_local(value)}
+    with _ranks_of(model).failing_together():
         for name, tensor in tensors.items():
             spec = specs.get((name,))
             if spec is None or (_is_here(tensor) and spec.shape != tensor.shape):
                 found = "is missing" if spec is None else f"is {tuple(spec.shape)}, not {tuple(tensor.shape)}"
                 raise ValueError(f"In {storage.path}, `{name}` {found}. Load it into the model that it was saved from.")
     targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in tensors.items()}
-    extra_state = {path: spec for path, spec in specs.items() if path[0] in entries and path[0] not in tensors}
-    loaded = storage.read(targets | {path: Target(_blank(spec)) for path, spec in extra_state.items()})
+    extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor)}
+    loaded = storage.read(targets | {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state})
     # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
     return set_model_state_dict(model, unflatten(loaded), options=StateDictOptions(strict=False))
+
+
+@torch.no_grad()
+def load_from_main(
+    upstream: Callable[..., Any], accelerator: Any, model: nn.Module, whole: Any, cpu_offload: bool, names: Any
+) -> nn.Module:
+    """`fsdp2_load_full_state_dict`. Upstream's gets the sharded tensors, and from 1.16 on the other shared ones."""
+    ranks = Ranks()
+    with ranks.failing_together(alike=True):
+        names = checked_names(model, names, "rank_local_parameter_names")
+    ranks.require_same(names, "`rank_local_parameter_names`")
+    entries = model.state_dict(keep_vars=True)
+    own = {name for name, value in entries.items() if is_rank_local(value) or printed_name(name) in names}
+    plain = [name for name in entries if name not in own and not isinstance(entries[name], DTensor)]
+    plain = plain if release() < (1, 16) else []
+    if not own and not plain:
+        return upstream(accelerator, model, whole, cpu_offload)
+
+    rest = {name: value for name, value in entries.items() if name not in own and name not in plain}
+    values = {name: torch.empty_like(entries[name], device=accelerator.device) for name in plain}
+    for name, value in values.items():
+        fill_from_main(value, whole[name] if ranks.rank == 0 else None, None, ranks)
+    load = functools.partial(model.load_state_dict, strict=False, assign=True)
+    vars(model).update(state_dict=lambda: rest, load_state_dict=lambda state, assign: load(state | values))
+    try:
+        return upstream(accelerator, model, whole, cpu_offload)
+    finally:
+        del vars(model)["state_dict"], vars(model)["load_state_dict"]
 
 
 def _parameters_by_name(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:

@@ -14,8 +14,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
 
-from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.shards import fill_from_main, gather_on_main
+from accelerate_kt.ranks import Ranks
 
 KeyPath = tuple[Any, ...]
 
@@ -43,7 +43,7 @@ def unflatten(flat: Mapping[KeyPath, Any]) -> dict[str, Any]:
 
 
 class FullFile:
-    def __init__(self, path: Path, ranks: HostRanks) -> None:
+    def __init__(self, path: Path, ranks: Ranks) -> None:
         self.path, self._ranks = path, ranks
         self._values: dict[KeyPath, Any] = {}
 
@@ -72,7 +72,7 @@ class FullFile:
 
 
 class ShardedFolder:
-    def __init__(self, path: Path, root: str, ranks: HostRanks) -> None:
+    def __init__(self, path: Path, root: str, ranks: Ranks) -> None:
         self.path, self._root, self._ranks = path, root, ranks
         self._keys: dict[KeyPath, str] = {}
 

@@ -8,9 +8,11 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers
-from accelerate_kt.fsdp2.state import full_state_dict
+from accelerate_kt.fsdp2.arrival import require_all_ranks
+from accelerate_kt.fsdp2.state import entries_of, gathered
 
 
 def gather_before_saving(model: nn.Module) -> None:
@@ -25,7 +27,9 @@ def state_to_save(model: nn.Module) -> dict[str, Any]:
     """What `save_pretrained` needs, on rank 0. An adapter needs none of the frozen experts. Collective."""
     inner = getattr(model, "_orig_mod", model)
     saves_adapter = hasattr(type(inner), "get_base_model") or getattr(inner, "_hf_peft_config_loaded", False)
-    return full_state_dict(model, frozen_experts=not saves_adapter)
+    frozen = [slot.parameter for slot in host_slots(model) if not (slot.is_adapter or slot.parameter.requires_grad)]
+    require_all_ranks("gather the model's weights")
+    return gathered(model, entries_of(model, without=frozen if saves_adapter else ()))
 
 
 def _save(model: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

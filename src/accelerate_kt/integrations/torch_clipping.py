@@ -1,4 +1,4 @@
-"""Patches for torch's own clipping functions, applied once a model's experts have been split between ranks."""
+"""Patches for torch's own clipping functions, applied once a model trains parameters of different kinds."""
 
 import functools
 import sys
@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.shards import owner_of
 from accelerate_kt.fsdp2.clipping import as_list, clip_norm, clip_values
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.ranks import Ranks
 
 Original = Callable[..., Any]
 
@@ -42,7 +42,7 @@ def clip_grad_norm(
     parameters = as_list(parameters)
     if not _any_is_spread(parameters):
         return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
-    norm = clip_norm(parameters, max_norm, norm_type, host_ranks())
+    norm = clip_norm(parameters, max_norm, norm_type, Ranks())
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"The gradients' norm is {norm.item()}, and `error_if_nonfinite` is set.")
     return norm

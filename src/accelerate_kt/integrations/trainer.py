@@ -65,7 +65,7 @@ def wrap_model(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> 
     until="Trainer always calls `Accelerator.clip_grad_norm_`.",
 )
 def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) -> bool:
-    return not hosted_layers(model) and original(self, model)
+    return not (hosted_layers(model) or self.accelerator.is_fsdp2) and original(self, model)
 
 
 @around(

@@ -28,7 +28,7 @@ class Patch:
 def around(owner: Any, name: str, *, why: str, until: str) -> Callable[[Callable[..., Any]], Patch]:
     """Declare a wrapper for a function or method. It is called with the original, then the caller's arguments.
 
-    The result keeps the original's docstring and signature, plus the wrapper's own keyword-only arguments.
+    The result keeps the original's docstring and signature, plus the wrapper's own optional arguments.
     """
     return lambda wrapper: Patch(owner, name, functools.partial(_wrap, wrapper), why, until)
 
@@ -80,7 +80,7 @@ def _wrap(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable
     added = [
         parameter
         for parameter in inspect.signature(wrapper).parameters.values()
-        if parameter.kind is parameter.KEYWORD_ONLY and parameter.name not in signature.parameters
+        if parameter.default is not parameter.empty and parameter.name not in signature.parameters
     ]
     parameters = sorted([*signature.parameters.values(), *added], key=lambda parameter: parameter.kind)
     patched.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]

@@ -1,0 +1,113 @@
+"""Putting a model under FSDP2, around upstream's `fsdp2_prepare_model`. Host experts are hidden by now."""
+
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from accelerate_kt.experts.layer import Slot
+from accelerate_kt.experts.placement import hidden
+from accelerate_kt.fsdp2.backports import older_release_fixes
+from accelerate_kt.fsdp2.cpu import cpu_mesh
+from accelerate_kt.fsdp2.ignored import find_ignored
+from accelerate_kt.fsdp2.plan import Unit, plan_for, units_of
+from accelerate_kt.fsdp2.presharded import adopt, is_sharded, sharded_by_transformers
+from accelerate_kt.fsdp2.rank_local import find_rank_local, is_rank_local, mark_rank_local
+from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
+from accelerate_kt.fsdp2.same_start import starting_from_rank_0
+from accelerate_kt.fsdp2.settings import ignored_entries, overridden
+from accelerate_kt.log import announce
+from accelerate_kt.ranks import Ranks
+
+
+def shard_dense(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: Any, model: nn.Module) -> nn.Module:
+    """Collective."""
+    if sharded_by_transformers(model):
+        return adopt(accelerator, model)
+    if is_sharded(model):
+        return model
+    plugin = accelerator.state.fsdp_plugin
+    with Ranks().failing_together():
+        ignored = find_ignored(ignored_entries(plugin), model)
+        mark_rank_local(find_rank_local(model))
+    # Slots, since a parameter can be replaced below. A tied one stays whole under each of its names.
+    whole = _slots_of(model, {p for module in ignored for p in module.parameters() if not is_rank_local(p)})
+    has_masters = accelerator.mixed_precision != "no"
+    # Under tensor parallelism ranks are meant to differ, and upstream loads from rank 0 if it is asked to.
+    is_split = any(isinstance(p, DTensor) for p in model.parameters()) or _uses_tensor_parallelism(accelerator)
+    overrides = {"ignored_modules": None} | ({} if is_split else {"cpu_ram_efficient_loading": False})
+
+    with nullcontext() if is_split else starting_from_rank_0(accelerator, model, ignored, has_masters):
+        rank_local = set(_slots_of(model, set(filter(is_rank_local, model.parameters()))))
+        _move(whole, accelerator.device)
+        with hidden(rank_local):
+            if has_masters:
+                _upcast_trainable(model)
+            # Hidden, not `ignored_params`: upstream moves, replaces and overwrites those.
+            with hidden(set(whole) - rank_local), overridden(plugin, **overrides), cpu_mesh(accelerator):
+                model = _shard_in_units(upstream, accelerator, model)
+
+    if replicas := [p for p in dict.fromkeys(slot.parameter for slot in whole) if not is_rank_local(p)]:
+        GradientAverage(model, replicas, syncing=getattr(model, "_orig_mod", model))
+    dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
+    if dtype in (torch.bfloat16, torch.float16) and any(slot.parameter.dtype != dtype for slot in whole):
+        run_under_autocast(model, accelerator.device, dtype)
+    return model
+
+
+def _shard_in_units(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: Any, model: nn.Module) -> nn.Module:
+    plugin = accelerator.state.fsdp_plugin
+    with Ranks().failing_together():
+        plan = plan_for(plugin, model)
+        units = units_of(plan, model, is_users=bool(plugin.fsdp_plan)) if plan else []
+    if units:
+        return _shard_by_plan(accelerator, model, units)
+    if plugin.auto_wrap_policy is None and not plugin._chose_no_wrap and accelerator.num_processes > 1:
+        announce(
+            f"{type(model).__name__} has no FSDP plan for its layers and no wrap policy was given, so each rank "
+            "gathers them all at once. Set `fsdp_plan` or `auto_wrap_policy`; NO_WRAP says that this is meant."
+        )
+    with older_release_fixes(model):
+        return upstream(accelerator, model)
+
+
+def _shard_by_plan(accelerator: Any, model: nn.Module, units: list[Unit]) -> nn.Module:
+    plugin, mesh = accelerator.state.fsdp_plugin, accelerator.torch_device_mesh
+    options = {
+        "mesh": None if mesh is None else mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)],
+        "mp_policy": plugin.mixed_precision_policy or MixedPrecisionPolicy(),
+        "offload_policy": plugin.cpu_offload,
+    }
+    for modules, keeps in units:
+        if modules := [module for module in modules if not is_sharded(module)]:
+            fully_shard(modules, reshard_after_forward=plugin.reshard_after_forward and not keeps, **options)
+    fully_shard(model, **options)
+    return model
+
+
+def _slots_of(model: nn.Module, parameters: Collection[nn.Parameter]) -> list[Slot]:
+    return [
+        Slot(module, name)
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None and parameter in parameters
+    ]
+
+
+def _upcast_trainable(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.is_floating_point() and not isinstance(parameter, DTensor):
+            parameter.data = parameter.data.float()
+
+
+def _move(slots: Collection[Slot], device: torch.device) -> None:
+    for parameter in {slot.parameter for slot in slots if not slot.parameter.is_meta}:
+        parameter.data = parameter.to(device)
+
+
+def _uses_tensor_parallelism(accelerator: Any) -> bool:
+    return getattr(accelerator.parallelism_config, "tp_size", 1) > 1

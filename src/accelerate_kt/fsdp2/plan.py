@@ -1,0 +1,140 @@
+"""FSDP plans: which modules become units of their own, and which of those keep their full weights after forward."""
+
+import re
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from accelerate_kt.fsdp2.settings import FREE, KEEP, read_plan
+from accelerate_kt.log import announce
+from accelerate_kt.names import every_path, nearest_names, plain_name, printed_name, spellings
+
+
+class Unit(NamedTuple):
+    modules: list[nn.Module]
+    keeps: bool
+
+
+def plan_for(plugin: Any, model: nn.Module) -> dict[str, str] | None:
+    """The user's plan, else the model's own if the user chose no wrap policy."""
+    if given := read_plan(plugin.fsdp_plan):
+        return given
+    if plugin.auto_wrap_policy is not None or plugin._chose_no_wrap:
+        return None
+    return own_plan(model)
+
+
+def own_plan(model: nn.Module) -> dict[str, str] | None:
+    """A model without one, such as a reward model, may hold models that have one."""
+    plan: dict[str, str] = {}
+    covered: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        # Not `getattr` alone: wrappers pass on the attributes of what they wrap.
+        if module not in covered and ("fsdp_plan" in vars(module) or hasattr(type(module), "fsdp_plan")):
+            prefix = plain_name(path) + "."
+            plan |= {(prefix + key).lstrip("."): style for key, style in (read_plan(module.fsdp_plan) or {}).items()}
+            covered.update(module.modules())
+    return plan or None
+
+
+def _matches(entry: str, modules: dict[str, nn.Module]) -> list[str]:
+    """Of a wrapper and what it wraps, which go by one name, only the wrapper."""
+    pattern = re.compile(re.escape(entry).replace(r"\*", r"\d+"))
+    paths: dict[str, str] = {}
+    for path in modules:
+        if plain_name(path) and any(map(pattern.fullmatch, spellings(path))):
+            paths.setdefault(plain_name(path), path)
+    return list(paths.values())
+
+
+def planned_layers(plan: dict[str, str], model: nn.Module) -> set[nn.Module]:
+    """What activation checkpointing should wrap: the outermost planned modules that are made of others."""
+    modules = every_path(model)
+    planned = {modules[path] for entry in plan for path in _matches(entry, modules)}
+    blocks = {module for module in planned if any(module.children())}
+    return blocks - {part for block in blocks for child in block.children() for part in child.modules()}
+
+
+def units_of(plan: dict[str, str], model: nn.Module, is_users: bool) -> list[Unit]:
+    """In an order that `fully_shard` accepts. Empty if the model's own plan misses its layers."""
+    modules, styles, missed = every_path(model), {}, []
+    for entry in sorted(plan, key=lambda entry: "*" not in entry):  # so that `layers.0` overrides `layers.*`
+        paths = _matches(entry, modules)
+        missed += [] if paths else [entry]
+        for path in paths:
+            if type(modules[path]).forward is nn.Module.forward:
+                raise ValueError(
+                    f"`fsdp_plan` has `{entry}`, a {type(modules[path]).__name__}, which is never called and so "
+                    f"cannot be a unit. Name what it holds, as in `{entry}.*`."
+                )
+            styles[modules[path]] = plan[entry]
+    if missed and is_users:
+        raise ValueError(
+            f"`fsdp_plan` has {missed}, which match no module of {type(model).__name__}. `*` stands for a layer's "
+            f"number. The names nearest to the first are {nearest_names(missed[0].replace('*', '0'), modules)}."
+        )
+    if missed:
+        announce(f"These entries of {type(model).__name__}'s own FSDP plan match none of its modules: {missed}.")
+    if (repeated := {entry for entry in plan if "*" in entry}) and repeated <= set(missed):
+        return []
+
+    _separate_other_types(modules, styles)
+    groups = {module: [module] for module in styles}
+    for together in [*_sharing_parameters(modules, styles), _norm_and_head(model, modules, styles)]:
+        merged = list(dict.fromkeys(member for module in together for member in groups[module]))
+        groups |= dict.fromkeys(merged, merged)
+    depth = {module: path.count(".") for path, module in modules.items()}
+    unique = {id(group): group for module, group in groups.items() if module in styles}.values()
+    units = [Unit(group, any(styles[module] == KEEP for module in group)) for group in unique]
+    return sorted(units, key=lambda unit: -max(depth[module] for module in unit.modules))
+
+
+def _units_above(path: str, modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> tuple[nn.Module, ...]:
+    """From the outermost to the one that would hold this module's parameters. Empty if that is the root."""
+    parts = path.split(".") if path else []
+    chain = (modules[".".join(parts[:end])] for end in range(1, len(parts) + 1))
+    return tuple(module for module in chain if module in styles)
+
+
+def _separate_other_types(modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> None:
+    """A unit's trainable parameters must have one type, and some models keep a few modules in fp32."""
+    held = defaultdict(list)
+    for path, module in modules.items():
+        for parameter in module.parameters(recurse=False):
+            if parameter.requires_grad:
+                held[_units_above(path, modules, styles)].append((path, parameter.dtype))
+    for holders in held.values():
+        sizes = Counter(dtype for _, dtype in holders)
+        narrowest = min(sizes, key=lambda dtype: (dtype.itemsize, -sizes[dtype]))
+        for path, dtype in holders:
+            if dtype != narrowest and printed_name(path):
+                styles.setdefault(modules[path], FREE)
+
+
+def _sharing_parameters(modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> list[list[nn.Module]]:
+    """Units that must become one. A unit that shares with one further out is first dissolved into its parent."""
+    paths = defaultdict(list)
+    for path, module in modules.items():
+        for parameter in module.parameters(recurse=False):
+            paths[parameter].append(path)
+    shared = [holders for holders in paths.values() if len(holders) > 1]
+    while True:
+        homes = [list(dict.fromkeys(_units_above(path, modules, styles) for path in holders)) for holders in shared]
+        homes = [chains for chains in homes if len({chain[-1:] for chain in chains}) > 1]
+        uneven = [chains for chains in homes if len({chain[:-1] if chain else None for chain in chains}) > 1]
+        if not uneven:
+            return [[chain[-1] for chain in chains] for chains in homes]
+        del styles[max(uneven[0], key=len)[-1]]
+
+
+def _norm_and_head(model: nn.Module, modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> list[nn.Module]:
+    """One unit, so that the head is gathered for losses that read its weight without calling it."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    kept = {
+        modules[path]: plain_name(path)
+        for path in modules
+        if styles.get(modules[path]) == KEEP and len(_units_above(path, modules, styles)) == 1
+    }
+    norms = [module for module, name in kept.items() if name.rpartition(".")[2] == "norm"]
+    return [norms[-1], head] if norms and head in kept else []

@@ -1,0 +1,95 @@
+"""A model that Transformers sharded while loading it. Each FSDP setting is applied to it, or refused by name."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import DistributedType, fsdp2_apply_ac
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+from torch.distributed.tensor import DTensor
+
+from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
+from accelerate_kt.fsdp2.settings import ignored_entries
+from accelerate_kt.ranks import Ranks
+
+_ADOPTED = "_kt_adopted"
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return isinstance(model, FSDPModule) or isinstance(getattr(model, "_orig_mod", None), FSDPModule)
+
+
+def sharded_by_transformers(model: nn.Module) -> Any:
+    """That model, which PEFT may have wrapped since, or None."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and getattr(getattr(module, "config", None), "distributed_config", None):
+            return module if vars(module).get("_device_mesh") is not None else None
+    return None
+
+
+def switch_to_fsdp2(accelerator: Any) -> None:
+    """With no plugin upstream would wrap the shards in DDP, and save them as if they were whole."""
+    state = accelerator.state
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="FULL_STATE_DICT")
+    if state.mixed_precision != "no":
+        state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+
+def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
+    """Collective. Safe to repeat."""
+    inner, plugin = sharded_by_transformers(model), accelerator.state.fsdp_plugin
+    if _ADOPTED in vars(inner):
+        return model
+    with Ranks().failing_together():
+        _require_applicable(accelerator, inner)
+    vars(inner)[_ADOPTED] = True
+    if plugin.activation_checkpointing and not any(hasattr(m, "_checkpoint_wrapped_module") for m in inner.modules()):
+        fsdp2_apply_ac(accelerator, inner)
+    if not plugin.reshard_after_forward:
+        inner.set_reshard_after_forward(False)
+    dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
+    if dtype in (torch.bfloat16, torch.float16):
+        run_under_autocast(model, accelerator.device, dtype)
+    if added := [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]:  # adapters
+        for parameter in added:
+            parameter.data = parameter.to(accelerator.device).contiguous()
+            dist.broadcast(parameter.detach(), 0)
+        GradientAverage(model, added, syncing=inner)
+    return model
+
+
+def _require_applicable(accelerator: Any, model: Any) -> None:
+    plugin, loaded, parallelism = (
+        accelerator.state.fsdp_plugin,
+        model.config.distributed_config,
+        accelerator.parallelism_config,
+    )
+    policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
+    layers = set(plugin.transformer_cls_names_to_wrap or ()) - set(model._no_split_modules or ())
+    precision = getattr(plugin.mixed_precision_policy, "param_dtype", None)
+    refused = {
+        "`ignored_modules`": ignored_entries(plugin),
+        "`fsdp_plan`": plugin.fsdp_plan,
+        "`auto_wrap_policy`": policy is size_based_auto_wrap_policy or plugin._chose_no_wrap,
+        "`transformer_cls_names_to_wrap`": layers,
+        "`cpu_offload`": hasattr(plugin.cpu_offload, "pin_memory") and not loaded.fsdp_cpu_offload,
+        "`mixed_precision`": loaded.fsdp_mixed_precision and precision not in (None, torch.bfloat16),
+        "`cpu_ram_efficient_loading`": any(parameter.is_meta for parameter in model.parameters()),
+        "context parallelism": getattr(parallelism, "cp_size", 1) > 1,
+        "`dp_replicate_size`": getattr(parallelism, "dp_replicate_size", 1)
+        not in (1, getattr(loaded, "dp_replicate_size", 1)),
+    }
+    if named := [name for name, is_asked in refused.items() if is_asked]:
+        raise ValueError(
+            f"Transformers has already sharded this model, so {' and '.join(named)} cannot be applied to it. Load it "
+            "without `distributed_config`, or remove that from the FSDP settings and choose in `DistributedConfig`."
+        )
+    if (loaded.tp_size or 1) != getattr(parallelism, "tp_size", 1):
+        raise ValueError(
+            f"The model was loaded for tensor parallelism over {loaded.tp_size} ranks, which must get the same "
+            f"batches. Pass `ParallelismConfig(tp_size={loaded.tp_size}, dp_shard_size={loaded.fsdp_size})`."
+        )

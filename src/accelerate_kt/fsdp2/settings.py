@@ -1,0 +1,95 @@
+"""The two FSDP settings that we add to: `ignored_modules` and `fsdp_plan`, as people write them."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+from torch import nn
+
+FREE, KEEP = "free_full_weight", "keep_full_weight"
+PLAN_VARIABLE = "FSDP_PLAN"
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^{\[]*[}\]])")
+
+
+def complete_plugin(plugin: Any, fsdp_plan: Any, was_given_policy: bool) -> None:
+    if plugin.ignored_modules is not None and not ignored_entries(plugin):
+        plugin.ignored_modules = None  # upstream takes "" for the whole model
+    plugin.fsdp_plan = read_plan(os.environ.get(PLAN_VARIABLE) if fsdp_plan is None else fsdp_plan)
+    if plugin.fsdp_plan and plugin.fsdp_version != 2:
+        raise ValueError("`fsdp_plan` needs FSDP2. Set `fsdp_version` to 2.")
+    # Upstream stores None both for NO_WRAP and for no choice at all.
+    plugin._chose_no_wrap = was_given_policy and plugin.auto_wrap_policy is None
+
+
+@contextmanager
+def overridden(plugin: Any, **values: Any) -> Iterator[None]:
+    """Show upstream other settings for a while."""
+    given = {name: getattr(plugin, name) for name in values}
+    vars(plugin).update(values)
+    try:
+        yield
+    finally:
+        vars(plugin).update(given)
+
+
+def ignored_entries(plugin: Any) -> list[re.Pattern[str] | nn.Module]:
+    given = plugin.ignored_modules
+    if isinstance(given, Iterable) and not isinstance(given, str | list | tuple | set | nn.Module):
+        given = plugin.ignored_modules = list(given)  # a generator would serve only the first model
+    return read_ignored(given)
+
+
+def read_ignored(given: Any) -> list[re.Pattern[str] | nn.Module]:
+    if given is None:
+        return []
+    if isinstance(given, re.Pattern | nn.Module):
+        return [given]
+    if isinstance(given, str):
+        return [_compiled(pattern) for pattern in _patterns_in(given.strip()) if pattern]
+    if isinstance(given, Iterable) and not isinstance(given, Mapping | bytes) and not hasattr(given, "shape"):
+        return [entry for item in given for entry in read_ignored(item)]
+    raise TypeError(
+        f"`ignored_modules` takes regular expressions, modules, or a list of them, not {type(given).__name__}."
+    )
+
+
+def _patterns_in(text: str) -> list[str]:
+    if not re.match(r"""\[\s*["'\]]""", text):  # else it is a list, as the launcher writes one into its variable
+        return [part.strip() for part in _COMMA_OUTSIDE_BRACKETS.split(text)]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about escapes such as "\."
+            return [pattern for item in ast.literal_eval(text) for pattern in _patterns_in(item.strip())]
+    except (SyntaxError, ValueError, AttributeError) as error:
+        raise ValueError(f"`ignored_modules` is `{text}`, which is not a list of quoted patterns.") from error
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(
+            f"`ignored_modules` has `{pattern}`, which is not a regular expression: {error}. It must match a module's "
+            r"whole name, as `.*\.mlp` does."
+        ) from error
+
+
+def read_plan(given: Any) -> dict[str, str] | None:
+    form = f'a mapping such as {{"layers.*": "{FREE}", "head": "{KEEP}"}}'
+    try:
+        plan = yaml.safe_load(given) if isinstance(given, str) else given
+    except yaml.YAMLError as error:
+        raise ValueError(f"`fsdp_plan` is `{given}`, but must be {form}.") from error
+    if plan is None:
+        return None
+    if not isinstance(plan, Mapping):
+        raise ValueError(f"`fsdp_plan` is `{given}`, but must be {form}.")
+    styles = {str(path): str(style).strip().lower() for path, style in plan.items()}
+    for path, style in styles.items():
+        if style not in (FREE, KEEP):
+            raise ValueError(f"`fsdp_plan` gives `{path}` the unknown style `{style}`. Use {FREE} or {KEEP}.")
+    return styles

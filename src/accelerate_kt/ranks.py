@@ -1,0 +1,59 @@
+"""Agreeing with the other ranks of a job."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """All ranks, over the job's own process group or a gloo `group`. Without either, this process alone."""
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        self.group = group
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+    @property
+    def device(self) -> torch.device:
+        """Where a tensor must be to travel."""
+        return torch.device("cpu") if self.group is not None else PartialState().device
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    @contextmanager
+    def failing_together(self, alike: bool = False) -> Iterator[None]:
+        """An error in the block, which must hold no collective, is raised on every rank.
+
+        The others raise a `RuntimeError` that names the rank. With `alike` and a process group, so does that rank.
+        """
+        cause = None
+        try:
+            yield
+        except Exception as error:
+            cause = error
+        failures = self.share(None if cause is None else f"{type(cause).__name__}: {cause}")
+        if cause is not None and not (alike and dist.is_initialized()):
+            raise cause
+        for rank, failure in enumerate(failures):
+            if failure:
+                raise RuntimeError(f"Rank {rank} failed with {failure}") from cause
+
+    def require_same(self, value: Any, what: str) -> None:
+        first, *others = self.share(value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise RuntimeError(
+                    f"Ranks disagree on {what}: rank 0 has {reprlib.repr(first)}, but rank {rank} has "
+                    f"{reprlib.repr(other)}. Pass the same on every rank, in the same order."
+                )

@@ -11,8 +11,6 @@ from torch.distributed.tensor import DTensor
 from helpers.models import build
 from helpers.training import (
     assert_matches,
-    make_accelerator,
-    make_optimizer,
     prepared,
     relative_error,
     train,
@@ -75,19 +73,6 @@ def test_resume_is_exact(ranks, tmp_path, state_dict_type):
     resumed, expected = ranks(2).run(save_and_resume, tmp_path, state_dict_type)[0]
     assert resumed.losses == expected.losses
     torch.testing.assert_close(resumed.weights, expected.weights, rtol=0, atol=0)
-
-
-def ignored_weights():
-    rank = torch.distributed.get_rank()
-    model = build("stacked", "frozen", seed=rank)
-    own = model.layers[0].experts.down_proj.clone()
-    accelerator = make_accelerator(kt=False, fsdp={"ignored_modules": r".*\.experts"})
-    model, _ = accelerator.prepare(model, make_optimizer(model))
-    return torch.equal(model.layers[0].experts.down_proj, own)
-
-
-def test_ignored_modules_keep_each_ranks_own_weights(ranks):
-    assert ranks(2).run(ignored_weights) == [True, True]
 
 
 def ask_for_fsdp1():

@@ -1,11 +1,13 @@
 """Real gloo ranks on 127.0.0.1, kept alive between tests because starting one takes seconds."""
 
+import logging
 import multiprocessing
 import os
 import pickle
 import socket
 import time
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 
 import torch
@@ -25,6 +27,18 @@ def reset_accelerate(environment):
     GradientState._reset_state()
     os.environ.clear()
     os.environ.update(environment)
+
+
+@contextmanager
+def heard():
+    """Collects what accelerate-kt says in this process."""
+    said, handler, logger = [], logging.Handler(), logging.getLogger("accelerate_kt")
+    handler.emit = lambda record: said.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield said
+    finally:
+        logger.removeHandler(handler)
 
 
 def _serve(rank, size, port, pipe):

@@ -91,6 +91,20 @@ def train(model_options, optimizer_options=None, **accelerator_options):
     return train_prepared(*prepared(model_options, optimizer_options, **accelerator_options))
 
 
+def resumed(folder, model_options, optimizer_options=None, **accelerator_options):
+    """One step, then two more in a model that was built from other seeds and loaded."""
+    accelerator, model, optimizer = prepared(model_options, optimizer_options, **accelerator_options)
+    first = train_prepared(accelerator, model, optimizer, range(1))
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    accelerator.free_memory()
+    model = build(**model_options, seed=7)
+    model, optimizer = accelerator.prepare(model, make_optimizer(model, **optimizer_options or {}))
+    accelerator.load_state(folder)
+    rest = train_prepared(accelerator, model, optimizer, range(1, 3))
+    return Record(first.losses + rest.losses, first.norms + rest.norms, first.grads, rest.weights)
+
+
 def assert_matches(records, expected, tolerance=2e-5):
     """`records` has one entry for each rank. A listed expert's gradient is known only to its owner."""
     close = {"rtol": tolerance * 10, "atol": tolerance, "check_dtype": False}

@@ -14,10 +14,10 @@ from accelerate_kt.names import every_path, nearest_names, spellings
 
 
 def find_ignored(entries: Iterable[re.Pattern[str] | nn.Module], model: nn.Module) -> list[nn.Module]:
-    modules, found = every_path(model), []
+    modules, present, found = every_path(model), set(model.modules()), []
     for entry in entries:
         if isinstance(entry, nn.Module):
-            matches = [module for module in entry.modules() if module in modules.values()]
+            matches = [module for module in entry.modules() if module in present]
             if not matches:
                 announce(f"`ignored_modules` has a {type(entry).__name__} that is no part of {type(model).__name__}.")
         else:

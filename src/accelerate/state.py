@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -6,6 +7,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
+from accelerate_kt.context_parallel.fsdp_settings import fsdp2_plugin
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
 from accelerate_kt.patching.patch import add, around
 
@@ -41,7 +43,12 @@ def wait_for_everyone(original: Original, self: PartialState) -> None:
         original(self)
 
 
-@around(AcceleratorState, "__init__", why="Carries the KT plugin, and keeps an FSDP2 plugin on CPU.", until="Never.")
+@around(
+    AcceleratorState,
+    "__init__",
+    why="Carries the KT plugin, keeps an FSDP2 plugin on CPU, and makes one for context parallelism.",
+    until="Never.",
+)
 def accelerator_state_init(
     original: Original,
     self: AcceleratorState,
@@ -55,11 +62,29 @@ def accelerator_state_init(
     **kwargs: Any,
 ) -> None:
     checked_plugin(kt_config)
+    parallelism = kwargs.get("parallelism_config")
+    splits_context = getattr(parallelism, "cp_enabled", False) and deepspeed_plugin is None
+    if splits_context:
+        fsdp_plugin = fsdp2_plugin(self._shared_state.get("fsdp_plugin") or fsdp_plugin)
     cpu = cpu or (fsdp_plugin is not None and must_run_on_cpu(fsdp_plugin))
     original(self, mixed_precision, cpu, dynamo_plugin, deepspeed_plugin, fsdp_plugin, *args, **kwargs)
     if fsdp_plugin is not None:
         promote_to_fsdp2(self, fsdp_plugin)
         if fsdp_plugin.fsdp_version == 2:
             require_one_job(self)
+    if splits_context:
+        _start_context_parallel(self, parallelism)
     if kt_config is not None:
         record_plugin(self, kt_config)
+
+
+def _start_context_parallel(state: AcceleratorState, parallelism: Any) -> None:
+    if parallelism.total_size != state.num_processes:
+        raise ValueError(
+            f"This context parallel job has {state.num_processes} processes, but the total_size of its "
+            f"ParallelismConfig is {parallelism.total_size}. Change `--num_processes`, or `dp_shard_size`."
+        )
+    if "transformers.trainer" in sys.modules:
+        from accelerate_kt.integrations.trainer_context_parallel import patch_trainer
+
+        patch_trainer()

@@ -30,6 +30,8 @@ def must_run_on_cpu(fsdp_plugin: Any = None) -> bool:
         wants_fsdp2 = fsdp_plugin.fsdp_version == 2
     else:
         wants_fsdp2 = parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") == "2"
+        splits_context = int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1")) > 1
+        wants_fsdp2 |= splits_context and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG")
     if not (wants_fsdp2 or ENABLED.from_environment()):
         return False
     return parse_flag_from_env("ACCELERATE_USE_CPU") or lacks_accelerator()

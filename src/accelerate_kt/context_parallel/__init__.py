@@ -1,0 +1,1 @@
+"""Context parallelism: each rank runs a part of every sequence."""

@@ -1,0 +1,79 @@
+"""What a model's classes and configuration say about splitting its sequences."""
+
+import inspect
+import sys
+from typing import Any
+
+from torch import nn
+
+
+def transformers_models(model: nn.Module) -> list[Any]:
+    """The parts that take tokens by Transformers' conventions, outermost first."""
+    library = sys.modules.get("transformers.modeling_utils")
+    parts = [part for part in model.modules() if library and isinstance(part, library.PreTrainedModel)]
+    return [part for part in parts if "input_ids" in parameters_of(part)]
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """PEFT calls the `forward` of the model inside, which skips that model's hooks."""
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(module, peft.PeftModel)
+
+
+def core_of(model: Any) -> Any:
+    model = getattr(model, "_orig_mod", model)
+    return getattr(model.get_base_model(), "_orig_mod", model.get_base_model()) if is_adapted(model) else model
+
+
+def is_from_transformers(model: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(core_of(model), library.PreTrainedModel)
+
+
+def parameters_of(model: nn.Module) -> dict[str, inspect.Parameter]:
+    """Those of `forward`, without `self`."""
+    return dict(list(inspect.signature(type(core_of(model)).forward).parameters.items())[1:])
+
+
+def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, without those that are None."""
+    names = list(parameters_of(model))
+    outer = list(inspect.signature(type(getattr(model, "_orig_mod", model)).forward).parameters)[1:]
+    named = dict(zip(outer if outer[:1] == names[:1] else names, args, strict=False)) | kwargs  # PEFT's order differs
+    return {name: value for name, value in named.items() if value is not None}
+
+
+def require_splittable(model: nn.Module) -> None:
+    if not is_from_transformers(model) and not getattr(model, "supports_context_parallel", True):
+        raise ValueError(f"{type(model).__name__} says that it does not support context parallelism.")
+    for part in transformers_models(model):
+        if reason := _obstacle(part):
+            raise ValueError(f"{type(part).__name__} does not support context parallelism: {reason}")
+
+
+def _obstacle(model: Any) -> str | None:
+    config = model.config.get_text_config()
+    remedy = "Use a model with full attention in every layer, or set `cp_size` to 1."
+    layer_types = getattr(config, "layer_types", None)
+    if others := sorted(set(layer_types or ()) - {"full_attention"}):
+        return f"it has layers of type {', '.join(others)}. {remedy}"
+    for limit in ("index_topk",) if layer_types else ("index_topk", "sliding_window", "attention_chunk_size"):
+        if getattr(config, limit, None):
+            return f"its `{limit}` limits which tokens see each other. {remedy}"
+    if model.config.is_encoder_decoder or not getattr(model, "_supports_context_parallel", True):
+        return f"tokens meet outside self-attention. {remedy}"
+    if config._attn_implementation != "sdpa":
+        return (
+            f"with `{config._attn_implementation}` attention each rank would see only its own tokens. Load it with "
+            '`attn_implementation="sdpa"`, if it has that.'
+        )
+    return None
+
+
+def position_limit(config: Any) -> int | None:
+    """The length from which rotary embeddings depend on the largest position, which most ranks do not hold."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if "dynamic" in rope.get("rope_type", "") else None

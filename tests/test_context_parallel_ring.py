@@ -23,8 +23,8 @@ FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def backward_kernel(grad, query, key, value, out, logsumexp, *, is_causal, scale):
-    return BACKWARD(grad, query, key, value, out, logsumexp, 0.0, is_causal, scale=scale)
+def backward_kernel(grad_out, query, key, value, out, logsumexp, is_causal, scale):
+    return BACKWARD(grad_out, query, key, value, out, logsumexp, 0.0, is_causal, scale=scale)
 
 
 class Ring(torch.autograd.Function):

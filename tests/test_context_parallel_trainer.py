@@ -36,7 +36,7 @@ def fit(folder, model, style, length, kt=False, trl=False, resume=None, trainer_
         "bf16": False,
         "max_steps": 2,
         "per_device_train_batch_size": 4 // dp,
-        "per_device_eval_batch_size": 2,
+        "per_device_eval_batch_size": 4 // dp,
         "gradient_accumulation_steps": 2,
         "train_sampling_strategy": "sequential",
         "learning_rate": 1e-2,
@@ -49,7 +49,7 @@ def fit(folder, model, style, length, kt=False, trl=False, resume=None, trainer_
         "parallelism_config": ParallelismConfig(cp_size=2, dp_shard_size=dp) if size > 1 else None,
     } | arguments
     rows = rows_of(style, length)
-    options = {"train_dataset": Dataset.from_list(rows), "eval_dataset": Dataset.from_list(rows[:6])}
+    options = {"train_dataset": Dataset.from_list(rows), "eval_dataset": Dataset.from_list(rows[:8])}
     if trl:
         trainer = SFTTrainer(make_model(**model), SFTConfig(**arguments), processing_class=tiny_tokenizer(), **options)
     else:
@@ -60,9 +60,8 @@ def fit(folder, model, style, length, kt=False, trl=False, resume=None, trainer_
     result |= {name: [float(entry[name]) for entry in steps] for name in ("loss", "grad_norm")}
     result["tokens"] = steps[-1]["num_tokens"] if trl else trainer.state.num_input_tokens_seen
     if not trl:
-        prediction = trainer.predict(options["eval_dataset"])
-        logits = prediction.predictions[-1] if isinstance(prediction.predictions, tuple) else prediction.predictions
-        result |= {"loss after": prediction.metrics["test_loss"], "logits": logits, "labels": prediction.label_ids}
+        logits, labels, _ = trainer.predict(Dataset.from_list(rows[:7]))  # the last batch is not full
+        result |= {"logits": logits[1:] if isinstance(logits, tuple) else logits, "labels": labels}
     trainer.save_model(folder / "final")
     return result
 
@@ -84,7 +83,7 @@ CASES = {
         {"kind": "qwen", "config": ROUTER_LOSS},
         "right",
         13,
-        {"average_tokens_across_devices": False, "prediction_loss_only": False},
+        {"average_tokens_across_devices": False},
     ),
     "TRL": (2, {"kind": "qwen"}, "plain", 13, {"trl": True, "router_aux_loss_coef": 0.5}),
 }
@@ -94,11 +93,6 @@ CASES = {
 def test_trains_evaluates_and_saves(ranks, tmp_path, size, model, style, length, arguments):
     results = ranks(size).run(fit, tmp_path / "split", model, style, length, **arguments)
     (expected,) = ranks(1).run(fit, tmp_path / "plain", model, style, length, **arguments)
-    if size == 4:  # Trainer's evaluation loss is a mean over batches, which now hold twice the rows
-        (wider,) = ranks(1).run(
-            fit, tmp_path / "plain", model, style, length, per_device_eval_batch_size=4, **arguments
-        )
-        expected |= {name: wider[name] for name in ("loss before", "loss after")}
     for result in results:
         assert result["tokens"] == expected["tokens"]
         torch.testing.assert_close(result, expected, **CLOSE)

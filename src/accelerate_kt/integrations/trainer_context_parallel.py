@@ -11,9 +11,10 @@ import torch
 from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from accelerate_kt.context_parallel.context import split_buffers
-from accelerate_kt.context_parallel.models import is_from_transformers, parameters_of
+from accelerate_kt.context_parallel.models import core_of, is_from_transformers, parameters_of
 from accelerate_kt.context_parallel.split import IGNORED_LABEL, Buffer, Split, replaced, shifted
 from accelerate_kt.patching.patch import apply, around, patches_in
 
@@ -77,17 +78,20 @@ def _context(trainer: Trainer, buffers: list[Buffer], inputs: Any) -> Iterator[N
         split = stack.enter_context(split_buffers(trainer.accelerator, buffers, kept, may_fill=True))
         split.sums_losses = trainer.args.average_tokens_across_devices
         if trainer.label_smoother is not None:
-            smoother = functools.partial(_smooth, trainer.label_smoother, split, inputs.get("shift_labels"))
+            targets = inputs.get("shift_labels" if _predicts_next_token(trainer.model) else "labels")
+            smoother = functools.partial(_smooth, trainer.label_smoother, split, targets)
             stack.enter_context(replaced(trainer, "label_smoother", smoother))
         if (splits := vars(trainer).get("_prediction_splits")) is not None:
             splits.append(split)
         yield
 
 
-def _smooth(
-    smoother: Any, split: Split, targets: Any, output: Any, labels: Tensor, shift_labels: bool = False, **options: Any
-) -> Tensor:
-    labels = targets if shift_labels else labels
+def _predicts_next_token(model: Any) -> bool:
+    """Trainer goes by the name of the class, which FSDP2 changes."""
+    return any(base.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for base in type(core_of(model)).__mro__)
+
+
+def _smooth(smoother: Any, split: Split, labels: Tensor, output: Any, *_: Any, **options: Any) -> Tensor:
     count = options.get("num_items_in_batch")
     count = split.total((labels != IGNORED_LABEL).sum()) / split.size if count is None else count
     return smoother(output, labels, num_items_in_batch=count)
@@ -112,6 +116,8 @@ def prediction_step(original: Original, self: Trainer, *args: Any, **kwargs: Any
     split = splits[0]
 
     def whole(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 2 and len(tensor) == len(split.buffers[0].whole) * split.width:  # such as router logits
+            return split.gather(tensor.unflatten(0, (-1, split.width)), 1).flatten(0, 1)
         return split.gather(tensor, 1) if tensor.ndim > 1 and tensor.shape[1] == split.width else tensor
 
     return split.total(loss) / split.size, recursively_apply(whole, logits), labels

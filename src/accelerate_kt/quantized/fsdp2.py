@@ -1,0 +1,104 @@
+"""Quantised weights under FSDP2."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accelerate.utils import is_torch_version
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from accelerate_kt.fsdp2.rank_local import is_rank_local
+from accelerate_kt.integrations.parameter_count import patch_parameter_counts
+from accelerate_kt.log import announce
+from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
+from accelerate_kt.quantized.gathering import gather_verbatim
+from accelerate_kt.quantized.layers import (
+    keep_bias_in_place,
+    make_4bit,
+    prepare_4bit_layers,
+    quantise_or_make_room,
+    take_scales_of_rank_0,
+)
+from accelerate_kt.quantized.merging import merge_through
+from accelerate_kt.quantized.state import keep_scales_in_state_dict
+
+
+@contextmanager
+def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Parameter]]:
+    """Around broadcasting and sharding, which see ordinary frozen parameters. Collective.
+
+    Gives the parameters that torch cannot shard, for the caller to leave whole.
+    """
+    places = [(module, name) for module, name in coded_tensors(model) if name in module._parameters]
+    if not places:
+        yield set()
+        return
+    prepare_4bit_layers(model, is_sharded=True)
+    layers = four_bit_layers(model)
+    quantise_or_make_room(layers, accelerator.device)
+    for layer in layers.values():
+        # Upstream skips half of its work if it sees a `Params4bit`. In place, since an optimizer may hold it.
+        layer.weight.__class__ = nn.Parameter
+        del layer.weight.quant_state
+    parameters = [getattr(*place) for place in places]
+    _freeze(parameters)
+    unshardable = {parameter for parameter in parameters if not _can_shard(parameter)}
+    del parameters  # or the whole weights would outlive their sharding
+
+    yield unshardable
+
+    gather_verbatim(model, [getattr(*place) for place in places])
+    for layer in layers.values():
+        if is_rank_local(layer.weight):
+            layer.quant_state.to(layer.weight.device)
+        else:
+            take_scales_of_rank_0(layer, accelerator.device)
+        if not isinstance(layer.weight, DTensor):
+            make_4bit(layer)
+        keep_bias_in_place(layer)
+    keep_scales_in_state_dict(model, layers.values())
+    merge_through(model, _gathered)
+    patch_parameter_counts()
+
+
+def _freeze(parameters: list[nn.Parameter]) -> None:
+    """Mixed precision widens whatever is trainable, and no gradient reaches these."""
+    if any(parameter.requires_grad for parameter in parameters):
+        announce("Quantised weights and their scales cannot be trained, so they are now frozen.")
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+
+
+def _can_shard(parameter: nn.Parameter) -> bool:
+    return parameter.ndim > 0 and (parameter.is_floating_point() or _torch_shards_integers())
+
+
+def _torch_shards_integers() -> bool:
+    return is_torch_version(">=", "2.13.0")
+
+
+@contextmanager
+def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
+    """Whole parameters for one of PEFT's layers. What it writes to the 4-bit layer goes back into the shards."""
+    adapter.state_dict()  # FSDP2 puts the shards back, if a forward pass has left gathered copies
+    shards = {
+        (module, name): parameter
+        for module in adapter.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if isinstance(parameter, DTensor)
+    }
+    for (module, name), shard in shards.items():
+        whole = shard.detach().to(shard.device_mesh.device_type).full_tensor()
+        module._parameters[name] = nn.Parameter(whole, requires_grad=False)
+    make_4bit(layer)
+    try:
+        yield
+        for (module, name), shard in shards.items():
+            if module is layer:
+                whole = getattr(layer, name).data.to(shard.dtype)
+                part = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+                shard.detach().to_local().copy_(part.to_local())
+    finally:
+        for (module, name), shard in shards.items():
+            module._parameters[name] = shard

@@ -1,0 +1,111 @@
+"""What `prepare` does to 4-bit layers under every backend, and what FSDP2 and ZeRO both need of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from accelerate_kt.log import announce
+from accelerate_kt.quantized.find import four_bit_layers
+from accelerate_kt.quantized.repacking import keep_trainable_layout
+
+
+def prepare_4bit_layers(model: nn.Module, is_sharded: bool = False) -> None:
+    """A model that only infers, and is not about to be sharded, keeps bitsandbytes' faster layout."""
+    layers = four_bit_layers(model)
+    if not layers or not (is_sharded or any(parameter.requires_grad for parameter in model.parameters())):
+        return
+    for name, layer in layers.items():
+        keep_trainable_layout(name, layer)
+    announce_unquantised_experts(model)
+
+
+def announce_unquantised_experts(model: nn.Module) -> None:
+    layers = four_bit_layers(model).values()
+    stacks = {name: p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name and p.itemsize > 1}
+    if not layers or not stacks or any(hasattr(layer, "_kt_has_announced") for layer in layers):
+        return
+    for layer in layers:
+        layer._kt_has_announced = True
+    experts = sum(stack.numel() for stack in stacks.values())
+    share = experts / (experts + sum(layer.in_features * layer.out_features for layer in layers))
+    name, stack = next(iter(stacks.items()))
+    announce(
+        f"bitsandbytes quantises only linear layers, so the experts are not 4-bit: `{name}` and the like stay in "
+        f"{stack.dtype}. They are {share:.0%} of the weights in this model's linear layers and experts."
+    )
+
+
+def quantise_or_make_room(layers: dict[str, Any], device: torch.device) -> None:
+    """Pack the weights that are not packed yet. A rank that has loaded none gets room for rank 0's. Collective."""
+    for layer in layers.values():
+        if not (layer.weight.bnb_quantized or layer.weight.is_meta):
+            layer.weight.to(device)  # in place
+        layer.quant_state = layer.weight.quant_state
+    forms = from_rank_0(
+        {name: (la.weight.shape, la.weight.dtype) for name, la in layers.items() if not la.weight.is_meta}
+    )
+    if missing := [name for name in from_rank_0(list(layers)) if name not in forms]:
+        raise ValueError(f"Rank 0 has not loaded the weight of `{missing[0]}`. Load the model there before `prepare`.")
+    for name, layer in layers.items():
+        if layer.weight.is_meta and name in forms:
+            shape, dtype = forms[name]
+            layer.weight = type(layer.weight)(torch.zeros(shape, dtype=dtype, device="cpu"), bnb_quantized=True)
+
+
+def take_scales_of_rank_0(layer: Any, device: torch.device) -> None:
+    """The backend broadcasts the bytes, and they mean nothing beside other scales. Collective."""
+    own = None if layer.quant_state is None else scales_of(layer.quant_state)
+    layer.quant_state = state_from(from_rank_0(own), device)
+
+
+def make_4bit(layer: Any) -> None:
+    """Turn the layer's weight, in place, into a `Params4bit` with the layer's scales."""
+    from bitsandbytes.nn import Params4bit
+
+    weight, state = layer.weight, layer.quant_state
+    weight.__class__ = Params4bit
+    vars(weight).update(
+        quant_state=state,
+        quant_storage=weight.dtype,
+        quant_type=state.quant_type,
+        blocksize=state.blocksize,
+        compress_statistics=state.nested,
+        bnb_quantized=True,
+        module=layer,
+    )
+
+
+def scales_of(state: Any) -> dict[str, Tensor]:
+    """What bitsandbytes saves beside a packed weight, under the weight's own key."""
+    return {name: value.detach().cpu() for name, value in state.as_dict(packed=True).items()}
+
+
+def state_from(scales: dict[str, Tensor], device: torch.device) -> Any:
+    from bitsandbytes.functional import QuantState
+
+    return QuantState.from_dict({name: value.clone() for name, value in scales.items()}, device)
+
+
+def from_rank_0(value: Any) -> Any:
+    box = [value]
+    dist.broadcast_object_list(box, 0)
+    return box[0]
+
+
+def keep_bias_in_place(layer: Any) -> None:
+    """bitsandbytes swaps the data of a bias for a copy in its compute type, which no later gather would refresh."""
+    if layer.bias is not None:
+        layer.forward = functools.partial(_with_cast_bias, layer, layer.forward)
+
+
+def _with_cast_bias(layer: Any, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    bias = layer.bias
+    layer._parameters["bias"] = bias.to(layer.compute_dtype or x.dtype)
+    try:
+        return forward(x)
+    finally:
+        layer._parameters["bias"] = bias

@@ -1,0 +1,69 @@
+"""bitsandbytes' faster weight layout for inference on CPUs with AVX-512 BF16.
+
+The first forward pass in evaluation mode rewrites a layer in place, and rounds its scales. No gradient passes through
+the layer from then on, and FSDP2 and ZeRO-3 would gather the old layout beside the new scales.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from accelerate_kt.patching.patch import apply, around
+
+_MODULE = "bitsandbytes.nn.modules"
+_REPACK, _UNDO = "_convert_weight_packed_for_cpu", "_convert_weight_packed_for_cpu_inverse"
+_UNTIL = "bitsandbytes undoes its repacking exactly."
+
+
+@functools.cache
+def watch_for_4bit_layers() -> None:
+    """A model may be evaluated before Accelerate sees it, and importing bitsandbytes here would take seconds."""
+
+    def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if type(parameter).__module__ == _MODULE:
+            _make_reversible()
+
+    if _MODULE in sys.modules:
+        _make_reversible()
+    else:
+        nn.modules.module.register_module_parameter_registration_hook(on_parameter)
+
+
+@functools.cache
+def _make_reversible() -> None:
+    modules = sys.modules[_MODULE]
+    if not hasattr(modules, _UNDO):
+        return
+
+    @around(modules, _REPACK, why="It discards the exact scales.", until=_UNTIL)
+    def repack(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        before = dict(vars(state))
+        weight, state = original(weight, state, *args, **kwargs)
+        state.before_repacking = before
+        return weight, state
+
+    @around(modules, _UNDO, why="It leaves the scales rounded, and transposed.", until=_UNTIL)
+    def undo(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        weight, state = original(weight, state, *args, **kwargs)
+        if hasattr(state, "before_repacking"):
+            state.__dict__ = state.before_repacking
+            state.to(weight.device)
+        return weight, state
+
+    apply([repack, undo], aliases_in=_MODULE)
+
+
+def keep_trainable_layout(name: str, layer: Any) -> None:
+    layer.support_avx512bf16_for_cpu = False
+    state = getattr(layer.weight, "quant_state", None)
+    if not getattr(state, "packing_format_for_cpu", False):
+        return
+    if not hasattr(state, "before_repacking"):
+        raise ValueError(
+            f"bitsandbytes has repacked `{name}` for inference, so it can no longer be trained through. Load the "
+            "model again, and import accelerate before the first forward pass."
+        )
+    layer.weight.data, _ = getattr(sys.modules[_MODULE], _UNDO)(layer.weight.data, state)

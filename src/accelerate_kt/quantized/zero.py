@@ -1,0 +1,96 @@
+"""Quantised weights under DeepSpeed's ZeRO."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
+from accelerate_kt.quantized.layers import (
+    keep_bias_in_place,
+    make_4bit,
+    prepare_4bit_layers,
+    quantise_or_make_room,
+    take_scales_of_rank_0,
+)
+from accelerate_kt.quantized.merging import merge_through
+from accelerate_kt.quantized.state import keep_scales_in_state_dict
+
+# Each of these does arithmetic on a weight as it stores or sends it.
+_LOSSY = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "stage3_use_all_reduce_for_fetch_params")
+
+
+def prepare_for_zero(accelerator: Any, objects: Sequence[Any]) -> None:
+    """Collective."""
+    for model in objects:
+        if isinstance(model, nn.Module) and coded_tensors(model):
+            _require_exact_storage(accelerator.deepspeed_plugin.deepspeed_config, model)
+            _prepare_layers(accelerator, model)
+
+
+def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
+    zero = config.get("zero_optimization", {})
+    if zero.get("stage") != 3:
+        return
+    if lossy := [name for name in _LOSSY if zero.get(name)]:
+        raise ValueError(f"DeepSpeed's `{lossy[0]}` would change the bytes of quantised weights. Switch it off.")
+    if zero.get("offload_param", {}).get("device") == "nvme":
+        raise ValueError("DeepSpeed's NVMe offload would cast quantised weights. Set `offload_param.device` to `cpu`.")
+    if any(hasattr(getattr(*place), "ds_id") for place in coded_tensors(model)):
+        raise ValueError(
+            "ZeRO-3 has already partitioned this model's quantised weights. Load the model again, outside "
+            "`deepspeed.zero.Init`, and prepare it once."
+        )
+
+
+def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
+    from accelerate_kt.integrations.deepspeed import patch_deepspeed
+
+    patch_deepspeed()
+    prepare_4bit_layers(model, is_sharded=True)
+    if not dist.is_initialized():
+        return
+    layers = four_bit_layers(model)
+    quantise_or_make_room(layers, accelerator.device)
+    for layer in layers.values():
+        take_scales_of_rank_0(layer, accelerator.device)
+        make_4bit(layer)
+        keep_bias_in_place(layer)
+    keep_scales_in_state_dict(model, layers.values())
+    if accelerator.deepspeed_plugin.deepspeed_config.get("zero_optimization", {}).get("stage") == 3:
+        merge_through(model, _gathered)
+
+
+@contextmanager
+def as_integers(model: nn.Module) -> Iterator[None]:
+    """DeepSpeed casts every float in a model to its precision, and leaves integers alone."""
+    places = coded_tensors(model)
+    tensors = [getattr(*place) for place in places]
+    forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+    for tensor in tensors:
+        tensor.requires_grad_(False)
+        tensor.data = tensor.data.reshape(-1).view(torch.uint8)
+    try:
+        yield
+    finally:
+        for place, (dtype, shape) in zip(places, forms, strict=True):
+            tensor = getattr(*place)
+            tensor.data = tensor.data.view(dtype).view(shape)
+
+
+@contextmanager
+def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
+    """Whole parameters for one of PEFT's layers. What it writes to the 4-bit layer goes back into the partitions."""
+    import deepspeed
+
+    weight = layer.weight
+    with deepspeed.zero.GatheredParameters(list(adapter.parameters()), modifier_rank=0):
+        try:
+            yield
+            weight.data.copy_(layer.weight.data)
+        finally:
+            layer.weight = weight
+            weight.bnb_quantized = True  # PEFT clears it on the weight that it replaces

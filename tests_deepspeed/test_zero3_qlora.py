@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate.utils import BnbQuantizationConfig, load_and_quantize_model
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from helpers.commands import ROOT, run
-from helpers.models import VOCAB
+from helpers.models import VOCAB, build
 from helpers.quantized import (
     BF16,
     FP16,
@@ -136,14 +137,16 @@ def test_trained_biases_in_another_type_than_the_layer_computes_in(two_ranks, ba
 
 
 def resume(folder):
+    # First, since Transformers partitions every model that it builds once there is a ZeRO-3 Accelerator.
+    first, second = (build_4bit(storage=BF16, double=True, seed=seed) for seed in (int(os.environ["RANK"]), 5))
     accelerator = make_accelerator()
-    engine = prepare(accelerator, build_4bit(storage=BF16, double=True, seed=accelerator.process_index))
+    engine = prepare(accelerator, first)
     train(accelerator, engine, range(1))
     accelerator.save_state(folder)
     straight = train(accelerator, engine, range(1, 3))
 
     accelerator.free_memory()
-    engine = prepare(accelerator, build_4bit(storage=BF16, double=True, seed=5))
+    engine = prepare(accelerator, second)
     accelerator.load_state(folder)
     return straight, train(accelerator, engine, range(1, 3))
 
@@ -160,16 +163,11 @@ def test_ranks_start_from_rank_0_and_resume_into_another_model(two_ranks, tmp_pa
 def merge_and_save(base, folder):
     accelerator = make_accelerator()
     engine = prepare(accelerator, load_qlora(base, storage=BF16, double=True))
-    engine.module.merge_adapter()
-    merged = {
-        name.removeprefix("base_model.model.").replace(".base_layer", ""): value
-        for name, value in (accelerator.get_state_dict(engine) or {}).items()
-        if "lora_" not in name
-    }
-    logits = logits_of(engine)
+    merged = engine.module.merge_and_unload()
+    state = accelerator.get_state_dict(engine)
     if accelerator.is_main_process:
-        load_4bit(base, storage=BF16, double=True).save_pretrained(folder, state_dict=merged)
-    return logits
+        merged.save_pretrained(folder, state_dict={k.removeprefix("base_model.model."): v for k, v in state.items()})
+    return logits_of(engine)
 
 
 def test_merged_state_loads_again_with_the_same_logits(two_ranks, base, tmp_path):
@@ -215,10 +213,8 @@ def test_stock_trainer_trains_saves_and_resumes(two_ranks, base, tmp_path):
 
 
 def train_fp8(block_size):
-    accelerator = make_accelerator("bf16")
-    model = Fp8Model(accelerator.process_index, block_size)
-    model.fp8.weight.comm_dtype = BF16  # gloo cannot gather FP8, and bf16 holds each of its values
-    return train(accelerator, prepare(accelerator, model))
+    accelerator = make_accelerator("bf16", stage=2)  # gloo cannot gather FP8, as stage 3 would
+    return train(accelerator, prepare(accelerator, Fp8Model(accelerator.process_index, block_size)))
 
 
 @pytest.mark.parametrize("block_size", [(8, 8), None])
@@ -226,9 +222,20 @@ def test_fp8_weights_and_scales_are_never_cast(two_ranks, block_size):
     assert_fp8_matches(two_ranks.run(train_fp8, block_size)[0], block_size=block_size)
 
 
+def fp8_partitions():
+    engine = prepare(make_accelerator("bf16"), Fp8Model())
+    return [parameter.ds_tensor.view(UINT8) for parameter in engine.module.fp8.parameters()]
+
+
+def test_nor_are_their_partitions(two_ranks):
+    for *parts, whole in zip(*two_ranks.run(fp8_partitions), Fp8Model().fp8.parameters(), strict=True):
+        assert torch.equal(torch.cat(parts), whole.data.flatten().view(UINT8))
+
+
 def refused(zero):
+    model = build_4bit()
     with pytest.raises(ValueError, match="quantised weights") as error:
-        prepare(make_accelerator(**zero), build_4bit())
+        prepare(make_accelerator(**zero), model)
     return str(error.value)
 
 
@@ -238,6 +245,18 @@ def refused(zero):
 )
 def test_settings_that_would_change_the_bytes_are_refused(two_ranks, zero, word):
     assert all(word in message for message in two_ranks.run(refused, zero))
+
+
+def quantise_partitioned():
+    accelerator = make_accelerator(zero3_init_flag=True)
+    with pytest.raises(ValueError, match="already partitioned"):
+        load_and_quantize_model(build("dense"), BnbQuantizationConfig(load_in_4bit=True))
+    with pytest.raises(ValueError, match="already partitioned"):
+        prepare(accelerator, prepare(accelerator, Fp8Model()).module)
+
+
+def test_a_model_that_is_already_partitioned_is_refused(two_ranks):
+    two_ranks.run(quantise_partitioned)
 
 
 def mean_of_ranks():
@@ -253,8 +272,9 @@ def test_two_cpu_ranks_count_as_two(two_ranks):
 def state_before_accelerator():
     del os.environ["ACCELERATE_USE_CPU"]
     PartialState()
+    model = build_4bit()
     with pytest.raises(ValueError, match="2 processes were started for DeepSpeed"):
-        prepare(Accelerator(deepspeed_plugin=DeepSpeedPlugin(config())), build_4bit())
+        prepare(Accelerator(deepspeed_plugin=DeepSpeedPlugin(config())), model)
 
 
 def test_ranks_that_were_set_up_alone_are_refused(two_ranks):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from accelerate_kt.fsdp2.rank_local import is_rank_local
-from accelerate_kt.integrations.parameter_count import patch_parameter_counts
+from accelerate_kt.integrations.quantized_models import patch_quantized_models
 from accelerate_kt.log import announce
 from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
 from accelerate_kt.quantized.gathering import gather_verbatim
@@ -59,7 +59,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
         keep_bias_in_place(layer)
     keep_scales_in_state_dict(model, layers.values())
     merge_through(model, _gathered)
-    patch_parameter_counts()
+    patch_quantized_models()
 
 
 def _freeze(parameters: list[nn.Parameter]) -> None:

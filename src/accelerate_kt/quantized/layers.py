@@ -45,10 +45,9 @@ def quantise_or_make_room(layers: dict[str, Any], device: torch.device) -> None:
         if not (layer.weight.bnb_quantized or layer.weight.is_meta):
             layer.weight.to(device)  # in place
         layer.quant_state = layer.weight.quant_state
-    forms = from_rank_0(
-        {name: (la.weight.shape, la.weight.dtype) for name, la in layers.items() if not la.weight.is_meta}
-    )
-    if missing := [name for name in from_rank_0(list(layers)) if name not in forms]:
+    weights = {name: layer.weight for name, layer in layers.items()}
+    forms = from_rank_0({name: None if w.is_meta else (w.shape, w.dtype) for name, w in weights.items()})
+    if missing := [name for name, form in forms.items() if form is None]:
         raise ValueError(f"Rank 0 has not loaded the weight of `{missing[0]}`. Load the model there before `prepare`.")
     for name, layer in layers.items():
         if layer.weight.is_meta and name in forms:

@@ -63,6 +63,8 @@ def load_and_quantize(upstream: Callable[..., nn.Module], *args: Any, **kwargs: 
     call = inspect.signature(upstream).bind(*args, **kwargs)
     given = call.arguments
     model, config = given["model"], given["bnb_quantization_config"]
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        raise ValueError("ZeRO-3 has already partitioned this model. Build and quantise it before the `Accelerator`.")
     if on_cpu := stays_on_cpu(given.get("device_map")):
         given["device_map"] = {"": "cpu"}  # upstream leaves unquantised whatever a longer map puts on the CPU
         if config.load_in_8bit and given.get("weights_location") and next(model.parameters()).is_meta:

@@ -48,8 +48,10 @@ def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
 
 def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
     from accelerate_kt.integrations.deepspeed import patch_deepspeed
+    from accelerate_kt.integrations.quantized_models import patch_quantized_models
 
     patch_deepspeed()
+    patch_quantized_models()
     prepare_4bit_layers(model, is_sharded=True)
     if not dist.is_initialized():
         return

@@ -161,3 +161,23 @@ def unwrap_model(
     if recursive:
         return utils.extract_model_from_parallel(*args, recursive=True, **kwargs)
     return original(self, *args, **kwargs)
+
+
+@around(
+    Accelerator,
+    "maybe_context_parallel",
+    why="torch's ring has no CPU kernel, and nothing keeps masks, positions and losses right across the ranks.",
+    until="Never.",
+)
+def maybe_context_parallel(
+    original: Original,
+    self: Accelerator,
+    buffers: Any = None,
+    buffer_seq_dims: Any = None,
+    no_restore_buffers: Any = None,
+) -> Any:
+    if not getattr(self.parallelism_config, "cp_enabled", False):
+        return original(self, buffers, buffer_seq_dims, no_restore_buffers)
+    from accelerate_kt.context_parallel.context import split_tensors
+
+    return split_tensors(self, buffers, buffer_seq_dims, no_restore_buffers)

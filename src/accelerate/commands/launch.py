@@ -1,3 +1,4 @@
+import functools
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
@@ -5,6 +6,7 @@ from typing import Any
 from accelerate.commands import launch
 
 from accelerate_kt.cli.launch import GROUP, add_flags, add_fsdp_flags, resolve
+from accelerate_kt.context_parallel.fsdp_settings import validate_with_fsdp2
 from accelerate_kt.patching.patch import around, replace
 
 help_groups = replace(
@@ -31,4 +33,4 @@ def launch_command_parser(original: Callable[..., ArgumentParser], *args: Any, *
     until="Never.",
 )
 def validate_launch_command(original: Callable[..., Any], args: Namespace) -> Any:
-    return resolve(original, args)
+    return resolve(functools.partial(validate_with_fsdp2, original), args)

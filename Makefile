@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-families test-xla lint docs benchmark benchmark-collectives
+.PHONY: demo test test-families test-xla test-deepspeed lint docs benchmark benchmark-collectives
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -16,6 +16,9 @@ test-families: $(VENV)/.ready
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python -m pytest tests_xla $(ARGS)
+
+test-deepspeed: .venv-deepspeed/.ready
+	.venv-deepspeed/bin/python -m pytest tests_deepspeed $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -39,4 +42,8 @@ $(VENV)/.ready: setup.py setup.cfg constraints.txt
 
 .venv-xla/.ready: tests_xla/build_env.sh setup.py setup.cfg constraints.txt
 	tests_xla/build_env.sh
+	touch $@
+
+.venv-deepspeed/.ready: tests_deepspeed/build_env.sh $(VENV)/.ready
+	tests_deepspeed/build_env.sh $(BIN)/python
 	touch $@

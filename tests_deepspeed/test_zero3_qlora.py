@@ -30,6 +30,7 @@ from helpers.quantized import (
     numbers,
     pretend_avx512_bf16,
     save_base,
+    widened,
     without_repacking,
 )
 from helpers.ranks import free_port
@@ -202,6 +203,17 @@ def fit(base, folder, resume=None):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+def evaluate_twice(base):
+    accelerator = make_accelerator()
+    model = load_qlora(base, storage=BF16)
+    return [logits_of(accelerator.prepare(model)) for _ in range(2)]
+
+
+def test_a_model_can_be_prepared_again(two_ranks, base):
+    for logits in two_ranks.run(evaluate_twice, base)[0]:
+        torch.testing.assert_close(logits, logits_of(load_qlora(base, storage=BF16)))
+
+
 def test_stock_trainer_trains_saves_and_resumes(two_ranks, base, tmp_path):
     model = load_qlora(base, storage=FP16)
     expected = train_plain(model, optimizer=make_optimizer(model, weight_decay=0))
@@ -214,7 +226,7 @@ def test_stock_trainer_trains_saves_and_resumes(two_ranks, base, tmp_path):
 
 def train_fp8(block_size):
     accelerator = make_accelerator("bf16", stage=2)  # gloo cannot gather FP8, as stage 3 would
-    return train(accelerator, prepare(accelerator, Fp8Model(accelerator.process_index, block_size)))
+    return widened(train(accelerator, prepare(accelerator, Fp8Model(accelerator.process_index, block_size))))
 
 
 @pytest.mark.parametrize("block_size", [(8, 8), None])
@@ -251,8 +263,8 @@ def quantise_partitioned():
     accelerator = make_accelerator(zero3_init_flag=True)
     with pytest.raises(ValueError, match="already partitioned"):
         load_and_quantize_model(build("dense"), BnbQuantizationConfig(load_in_4bit=True))
-    with pytest.raises(ValueError, match="already partitioned"):
-        prepare(accelerator, prepare(accelerator, Fp8Model()).module)
+    with pytest.raises(ValueError, match="before it was quantised"):
+        prepare(accelerator, build_4bit())
 
 
 def test_a_model_that_is_already_partitioned_is_refused(two_ranks):

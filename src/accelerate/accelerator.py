@@ -10,9 +10,13 @@ from torch import Tensor, nn
 
 from accelerate_kt.collectives import metrics
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
+from accelerate_kt.deepspeed_cpu import require_all_processes
 from accelerate_kt.fsdp2.cpu import require_one_job
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
 from accelerate_kt.patching.patch import add, around
+from accelerate_kt.quantized.layers import prepare_4bit_layers
+from accelerate_kt.quantized.state import with_scales
+from accelerate_kt.quantized.zero import prepare_for_zero
 
 Original = Callable[..., Any]
 
@@ -66,6 +70,7 @@ def prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> nn.Module:
+    prepare_4bit_layers(model)
     if self.state.kt_config is None and getattr(self.state, "fsdp_plugin", None) is None:
         return original(self, model, device_placement, evaluation_mode)
     from accelerate_kt.prepare import prepare_model
@@ -80,6 +85,13 @@ register_rank_local = add(
     why="Downstream packages keep kt-kernel's placeholders out of FSDP2 with it.",
     until="Never.",
 )
+
+
+@around(Accelerator, "_prepare_deepspeed", why="DeepSpeed casts quantised weights.", until="DeepSpeed does not.")
+def prepare_deepspeed(original: Original, self: Accelerator, *args: Any) -> Any:
+    require_all_processes(self)
+    prepare_for_zero(self, args)
+    return original(self, *args)
 
 
 @around(Accelerator, "prepare_optimizer", why="Every trainable parameter must really be trained.", until="Never.")
@@ -136,7 +148,7 @@ def get_state_dict(
         return original(self, model, unwrap)
     from accelerate_kt.fsdp2.selection import get_state_dict
 
-    return get_state_dict(self, original, model, unwrap, adapter_only, excluded_parameter_names)
+    return with_scales(get_state_dict(self, original, model, unwrap, adapter_only, excluded_parameter_names), model)
 
 
 @around(

@@ -8,6 +8,7 @@ from accelerate.utils import DistributedType
 
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
 from accelerate_kt.context_parallel.fsdp_settings import fsdp2_plugin
+from accelerate_kt.deepspeed_cpu import with_gloo
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
 from accelerate_kt.patching.patch import add, around
 
@@ -32,12 +33,22 @@ def partial_state_init(original: Original, self: PartialState, cpu: bool = False
 
 @around(
     PartialState,
+    "_prepare_backend",
+    why="With no accelerator, each rank of a DeepSpeed job would take itself for the only one.",
+    until="Upstream runs DeepSpeed on CPU.",
+)
+def prepare_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return with_gloo(*original(*args, **kwargs))
+
+
+@around(
+    PartialState,
     "wait_for_everyone",
-    why="Under FSDP upstream's barrier names a device, and on CPU there is none.",
+    why="Under FSDP and DeepSpeed upstream's barrier names a device, and on CPU there is none.",
     until=UNTIL_CPU_FSDP2,
 )
 def wait_for_everyone(original: Original, self: PartialState) -> None:
-    if self.distributed_type == DistributedType.FSDP and self.device.type == "cpu":
+    if self.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED) and self.device.type == "cpu":
         torch.distributed.barrier()
     else:
         original(self)

@@ -146,11 +146,16 @@ def _fp8_linear_on_cpu(x, weight, scales, block_size, *_):
     return x @ finegrained_fp8._dequantize_fp8_weight(weight, scales, block_size, FP32).to(x.dtype).T
 
 
+def widened(record):
+    """Pickle cannot carry FP8 tensors between processes."""
+    return dataclasses.replace(record, weights={n: (value.dtype, value.float()) for n, value in record.weights.items()})
+
+
 def assert_fp8_matches(record, **options):
     model = Fp8Model(**options)
     model.fp8.requires_grad_(False)
     expected = train_plain(model)
     assert relative_error(record.grads, expected.grads) < 0.05
     for name, value in model.fp8.state_dict(prefix="fp8.").items():
-        assert record.weights[name].dtype == value.dtype
-        assert torch.equal(record.weights[name].float(), value.float())
+        assert record.weights[name][0] == value.dtype
+        assert torch.equal(record.weights[name][1], value.float())

@@ -12,6 +12,7 @@ from accelerate_kt.fsdp2.ignored import find_ignored
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
 from accelerate_kt.fsdp2.settings import read_ignored
 from accelerate_kt.patching.patch import Patch, around
+from accelerate_kt.quantized.state import without_stray_scales
 
 Original = Callable[..., Any]
 UNTIL_PLANS = "Upstream follows FSDP plans."
@@ -87,6 +88,16 @@ def fsdp2_apply_ac(original: Original, accelerator: Any, model: nn.Module) -> nn
     from accelerate_kt.fsdp2.checkpointing import apply_checkpointing
 
     return apply_checkpointing(original, accelerator, model)
+
+
+@around(
+    fsdp_utils,
+    "_get_model_state_dict",
+    why="An adapter's checkpoint would hold the scales of 4-bit weights, without their bytes.",
+    until="torch leaves them out with the frozen weight.",
+)
+def get_model_state_dict(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return without_stray_scales(original(*args, **kwargs))
 
 
 def _for_model(action: str) -> Patch:

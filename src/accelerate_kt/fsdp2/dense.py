@@ -21,6 +21,7 @@ from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.same_start import starting_from_rank_0
 from accelerate_kt.fsdp2.settings import ignored_entries, overridden
 from accelerate_kt.log import announce
+from accelerate_kt.quantized.fsdp2 import quantized_weights
 from accelerate_kt.ranks import Ranks
 
 
@@ -30,12 +31,25 @@ def shard_dense(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: An
         return adopt(accelerator, model)
     if is_sharded(model):
         return model
-    plugin = accelerator.state.fsdp_plugin
     with Ranks().failing_together():
-        ignored = find_ignored(ignored_entries(plugin), model)
+        ignored = find_ignored(ignored_entries(accelerator.state.fsdp_plugin), model)
         mark_rank_local(find_rank_local(model))
+    with quantized_weights(accelerator, model) as unshardable:
+        return _shard(upstream, accelerator, model, ignored, unshardable)
+
+
+def _shard(
+    upstream: Callable[[Any, nn.Module], nn.Module],
+    accelerator: Any,
+    model: nn.Module,
+    ignored: Collection[nn.Module],
+    unshardable: set[nn.Parameter],
+) -> nn.Module:
+    plugin = accelerator.state.fsdp_plugin
     # Slots, since a parameter can be replaced below. A tied one stays whole under each of its names.
-    whole = _slots_of(model, {p for module in ignored for p in module.parameters() if not is_rank_local(p)})
+    whole = _slots_of(
+        model, unshardable | {p for module in ignored for p in module.parameters() if not is_rank_local(p)}
+    )
     has_masters = accelerator.mixed_precision != "no"
     # Under tensor parallelism ranks are meant to differ, and upstream loads from rank 0 if it is asked to.
     is_split = any(isinstance(p, DTensor) for p in model.parameters()) or _uses_tensor_parallelism(accelerator)

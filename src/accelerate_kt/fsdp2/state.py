@@ -48,7 +48,7 @@ def storage_for(kind: str, model: nn.Module, fsdp_plugin: Any, folder: str, inde
 def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, Any]:
     left_out = {id(tensor) for tensor in without}
     entries = fsdp2_canonicalize_names(model.state_dict(keep_vars=True))
-    return {name: value for name, value in entries.items() if id(value) not in left_out}
+    return without_stray_scales({name: value for name, value in entries.items() if id(value) not in left_out})
 
 
 def _is_here(value: Any) -> bool:

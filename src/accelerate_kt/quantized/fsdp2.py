@@ -30,12 +30,14 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
 
     Gives the parameters that torch cannot shard, for the caller to leave whole.
     """
-    places = [(module, name) for module, name in coded_tensors(model) if name in module._parameters]
+    places = [
+        (m, name) for m, name in coded_tensors(model) if name in m._parameters and not is_rank_local(getattr(m, name))
+    ]
     if not places:
         yield set()
         return
     prepare_4bit_layers(model, is_sharded=True)
-    layers = four_bit_layers(model)
+    layers = {name: layer for name, layer in four_bit_layers(model).items() if not is_rank_local(layer.weight)}
     quantise_or_make_room(layers, accelerator.device)
     for layer in layers.values():
         # Upstream skips half of its work if it sees a `Params4bit`. In place, since an optimizer may hold it.
@@ -50,7 +52,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
 
     gather_verbatim(model, [getattr(*place) for place in places])
     for layer in layers.values():
-        if is_rank_local(layer.weight):
+        if is_rank_local(layer.weight):  # ignored, and found to differ by rank
             layer.quant_state.to(layer.weight.device)
         else:
             take_scales_of_rank_0(layer, accelerator.device)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import fsdp2_canonicalize_names
 from torch import nn
 
 from accelerate_kt.quantized.find import four_bit_layers
@@ -58,11 +59,9 @@ def without_stray_scales(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_scales(state: Any, model: nn.Module) -> Any:
-    """A gathered state dict, with the entries that one plain process has. DeepSpeed's lacks them."""
-    from accelerate.utils import fsdp2_canonicalize_names
-
-    for path, layer in fsdp2_canonicalize_names(four_bit_layers(model)).items():
-        key = f"{path}.weight".lstrip(".")
+    """A gathered state dict, with the scales as one plain process has them: present, and not padded."""
+    layers = {f"{path}.weight".lstrip("."): layer for path, layer in four_bit_layers(model).items()}
+    for key, layer in fsdp2_canonicalize_names(layers).items():
         if state and isinstance(state.get(key), torch.Tensor) and layer.quant_state is not None:
             state.update({f"{key}.{name}": value for name, value in scales_of(layer.quant_state).items()})
     return state

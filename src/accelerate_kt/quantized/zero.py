@@ -26,9 +26,10 @@ _LOSSY = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "stag
 def prepare_for_zero(accelerator: Any, objects: Sequence[Any]) -> None:
     """Collective."""
     for model in objects:
-        if isinstance(model, nn.Module) and coded_tensors(model):
+        if isinstance(model, nn.Module) and coded_tensors(model) and not hasattr(model, "_kt_ready_for_zero"):
             _require_exact_storage(accelerator.deepspeed_plugin.deepspeed_config, model)
             _prepare_layers(accelerator, model)
+            vars(model)["_kt_ready_for_zero"] = True  # Trainer prepares again after an early evaluation
 
 
 def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
@@ -39,10 +40,10 @@ def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
         raise ValueError(f"DeepSpeed's `{lossy[0]}` would change the bytes of quantised weights. Switch it off.")
     if zero.get("offload_param", {}).get("device") == "nvme":
         raise ValueError("DeepSpeed's NVMe offload would cast quantised weights. Set `offload_param.device` to `cpu`.")
-    if any(hasattr(getattr(*place), "ds_id") for place in coded_tensors(model)):
+    if any(hasattr(layer.weight, "ds_id") or not layer.weight.numel() for layer in four_bit_layers(model).values()):
         raise ValueError(
-            "ZeRO-3 has already partitioned this model's quantised weights. Load the model again, outside "
-            "`deepspeed.zero.Init`, and prepare it once."
+            "ZeRO-3 partitioned this model before it was quantised. Load it with a `quantization_config`, or build it "
+            "before the `Accelerator` and outside `deepspeed.zero.Init`."
         )
 
 
@@ -69,7 +70,7 @@ def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
 @contextmanager
 def as_integers(model: nn.Module) -> Iterator[None]:
     """DeepSpeed casts every float in a model to its precision, and leaves integers alone."""
-    places = coded_tensors(model)
+    places = [place for place in coded_tensors(model) if not hasattr(getattr(*place), "ds_id")]
     tensors = [getattr(*place) for place in places]
     forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
     for tensor in tensors:

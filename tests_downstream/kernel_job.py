@@ -1,0 +1,84 @@
+"""Trains with transformers-kt's Trainer and kt-kernel, then again from the checkpoint half way. For the launcher."""
+
+import sys
+from pathlib import Path
+
+import torch
+from kt_kernel.sft import get_kt_named_trainable_params
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+from recipe import ALPHA, BATCH, EPSILON, LEARNING_RATE, MAX_NORM, RANK, STEPS, batches
+
+weights, mode, source = sys.argv[1:]
+
+
+class Recorder(TrainerCallback):
+    """Keeps all that trains, before and after. Rank 0 alone has the experts' part."""
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.start = self.trained(model)
+
+    def on_train_end(self, args, state, control, model, **kwargs):
+        self.end = self.trained(model)
+
+    def trained(self, model):
+        named = [*model.named_parameters(), *get_kt_named_trainable_params(model)]
+        return {
+            name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().float().clone()
+            for name, p in named
+            if p.requires_grad
+        }
+
+
+def train(output, checkpoint=None):
+    kt_config = {
+        "kt_expert_weight_format": weights,
+        "kt_train_mode": mode,
+        "kt_activation_policy": {"cpu": "retain", "gpu": "retain"},
+    }
+    if mode == "lora":
+        kt_config |= {"kt_lora_rank": RANK, "kt_lora_alpha": ALPHA}
+    if weights == "mxfp4":
+        kt_config |= {"kt_weight_path": source, "kt_non_expert_weight_path": str(Path("cache").absolute())}
+    arguments = TrainingArguments(  # before the model, whose loading it changes
+        output,
+        kt_config=kt_config,
+        use_cpu=True,
+        bf16=True,
+        max_steps=STEPS,
+        save_steps=STEPS // 2,
+        logging_steps=1,
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        adam_epsilon=EPSILON,
+        max_grad_norm=MAX_NORM,
+        train_sampling_strategy="sequential",
+        disable_tqdm=True,
+    )
+    arguments.per_device_train_batch_size = BATCH // arguments.world_size
+    torch.manual_seed(1 if checkpoint else 0)  # so that a resume cannot be right by starting from the same adapters
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    if mode == "lora":
+        targets = ["q_a_proj" if weights == "mxfp4" else "q_proj"]
+        model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets))
+    recorder = Recorder()
+    rows = [{"input_ids": row, "labels": row} for row in batches().flatten(0, 1)]
+    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[recorder])
+    trainer.train(checkpoint)
+    trainer.save_model()
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    record = {
+        "losses": [entry["loss"] for entry in logs],
+        "norms": [entry["grad_norm"] for entry in logs],
+        "start": recorder.start,
+        "end": recorder.end,
+        "is_sharded": any(hasattr(parameter, "device_mesh") for parameter in model.parameters()),
+    }
+    if trainer.is_world_process_zero():
+        torch.save(record, Path(output, "record.pt"))
+    return trainer
+
+
+train("whole")
+train("resumed", f"whole/checkpoint-{STEPS // 2}").accelerator.end_training()

@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-families test-xla test-deepspeed lint docs benchmark benchmark-collectives
+.PHONY: conformance conformance-quick test-tags test-installs rebase
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -27,6 +28,22 @@ lint: $(VENV)/.ready
 
 docs: $(VENV)/.ready
 	$(BIN)/python docs/generate.py
+	$(BIN)/python -m tools.catalogue
+
+conformance: $(VENV)/.ready
+	$(BIN)/python -m tools.conformance $(if $(TAG),--tag "$(TAG)") $(ARGS)
+
+conformance-quick: $(VENV)/.ready
+	$(BIN)/python -m tools.conformance --quick
+
+test-tags: $(VENV)/.ready
+	$(BIN)/python -m tools.core_tests $(if $(TAG),--tag "$(TAG)") $(ARGS)
+
+test-installs: $(VENV)/.ready
+	$(BIN)/python -m pytest -n 2 tests_installs $(ARGS)
+
+rebase: $(VENV)/.ready
+	$(BIN)/python -m tools.rebase "$(TAG)" $(ARGS)
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python benchmarks/step_time.py $(ARGS)

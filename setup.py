@@ -1,4 +1,4 @@
-"""What setup.cfg cannot say: the start-up files, and the private name of the patch series."""
+"""The start-up files, the modules and command outside the package, and the private name of the patch series."""
 
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class BuildWithStartUpFiles(build_py):
 patch_folders = find_namespace_packages("src/accelerate", exclude=["*__pycache__"])
 setup(
     cmdclass={"build_py": BuildWithStartUpFiles},
+    entry_points={"console_scripts": ["accelerate-kt = _accelerate_kt_command:main"]},
+    py_modules=[file.stem for file in sorted(Path("src").glob("*.py"))],
     package_dir={"": "src", PATCHES: "src/accelerate"},
     packages=[
         *find_packages("src", include=["accelerate_kt*"]),

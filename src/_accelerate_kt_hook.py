@@ -1,6 +1,7 @@
 """Applies accelerate-kt's patches when Accelerate is imported.
 
-Every Python process runs this at start-up, so it imports nothing that is not loaded already.
+Every Python process runs this at start-up, so it imports nothing that is not loaded already. It also decides whether
+the release is supported, because `accelerate_kt` itself may not import on any other.
 """
 
 import os
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from types import CodeType, ModuleType
     from typing import Any
 
+SUPPORTED = ((1, 14), (1, 15), (1, 16))  # `make rebase` rewrites this
 # Patched modules that `import accelerate` does not load.
 COMMANDS = ("accelerate.commands.launch", "accelerate.commands.env")
 
@@ -26,9 +28,12 @@ class _PatchingLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         self._loader.exec_module(module)
-        from accelerate_kt.patching.series import patch_loaded_modules
+        if release() in SUPPORTED:
+            from accelerate_kt.patching.series import patch_loaded_modules
 
-        patch_loaded_modules()
+            patch_loaded_modules()
+        else:
+            add_unsupported_notice()
 
     def get_code(self, name: str) -> "CodeType":
         # `python -m` runs this code in `__main__`, out of the patches' reach. Send it to the patched module.
@@ -50,8 +55,48 @@ class _Finder:
         return None
 
 
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on", "y", "t")
+
+
 def disabled() -> bool:
-    return os.environ.get("ACCELERATE_KT_DISABLE", "").strip().lower() in ("1", "true", "yes", "on", "y", "t")
+    return _is_set("ACCELERATE_KT_DISABLE")
+
+
+def _version() -> str:
+    return getattr(sys.modules["accelerate"], "__version__", "")
+
+
+def release() -> "tuple[int, ...]":
+    """The imported Accelerate's major and minor version. Empty for a `.postN`, which is a fork's copy."""
+    return () if ".post" in _version() else tuple(int(part) for part in _version().split(".")[:2] if part.isdigit())
+
+
+def add_unsupported_notice() -> None:
+    """The one change to a release that we do not patch: a request for host experts must not pass unnoticed."""
+    import functools
+    import warnings
+
+    accelerator = getattr(sys.modules["accelerate"], "Accelerator", None)
+    if accelerator is None or hasattr(accelerator.__init__, "has_warned"):
+        return
+    original, oldest, (major, minor) = accelerator.__init__, SUPPORTED[0], SUPPORTED[-1]
+    message = (
+        f"accelerate-kt does not support Accelerate {_version()}, so none of its features are on. "
+        f"Run `pip install 'accelerate>={oldest[0]}.{oldest[1]},<{major}.{minor + 1}'`, or `accelerate-kt doctor`."
+    )
+
+    @functools.wraps(original)
+    def init(*args: "Any", kt_config: "Any" = None, **kwargs: "Any") -> None:
+        if kt_config is not None or _is_set("ACCELERATE_USE_KT"):
+            raise RuntimeError(message)
+        if not vars(init)["has_warned"]:
+            vars(init)["has_warned"] = True
+            warnings.warn(message, stacklevel=2)
+        original(*args, **kwargs)
+
+    vars(init)["has_warned"] = False
+    accelerator.__init__ = init
 
 
 def register() -> None:

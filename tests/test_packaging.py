@@ -58,7 +58,8 @@ def test_install_gives_the_fork_and_uninstall_takes_it_away(python, checkout, wh
 def test_the_wheel_owns_none_of_upstreams_files(wheel):
     tops = {Path(name).parts[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     hook = {"_accelerate_kt_hook.py", "accelerate_kt.pth", "accelerate_kt.start"}
-    assert tops == {"accelerate_kt", "accelerate_kt_patches", *hook}
+    command = {"_accelerate_kt_command.py", "accelerate_kt_doctor.py"}
+    assert tops == {"accelerate_kt", "accelerate_kt_patches", *hook, *command}
 
 
 def test_the_variable_switches_the_fork_off():
@@ -93,11 +94,12 @@ def test_nothing_is_patched_on_an_unsupported_release(tmp_path):
     upstream = Path(sys.modules["accelerate"].__file__).parent
     shutil.copytree(upstream, tmp_path / "accelerate")
     with open(tmp_path / "accelerate" / "__init__.py", "a") as file:
-        file.write("\n__version__ = '1.99.0'\n")
-    code = f"{IS_FORK}; import accelerate as a, os; a.Accelerator(); a.Accelerator(); "
+        file.write("\n__version__ = '1.99.0'\ndel utils.str_to_bool\n")  # a name that accelerate_kt imports
+    code = "import accelerate as a, os; print(hasattr(a.utils, 'KTransformersPlugin')); "
+    code += "a.Accelerator(); a.Accelerator(); "
     code += "os.environ['ACCELERATE_USE_KT'] = '1'; a.Accelerator()"
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     result = run(sys.executable, "-W", "always", "-c", code, check=False, PYTHONPATH=path)
-    assert result.stdout.split() == ["False", "False"]
+    assert result.stdout.split() == ["False"]
     assert result.stderr.count("UserWarning: accelerate-kt does not support Accelerate 1.99.0") == 1
     assert "RuntimeError: accelerate-kt does not support Accelerate 1.99.0" in result.stderr

@@ -53,15 +53,20 @@ def apply(patches: Iterable[Patch], *, aliases_in: str) -> None:
     missing = [patch.target for patch in patches if not patch.is_new and not hasattr(patch.owner, patch.name)]
     if missing:
         raise ImportError(
-            f"accelerate-kt cannot patch {', '.join(missing)}: not found. Reinstall Accelerate with `pip install "
-            "--force-reinstall --no-deps accelerate`, or set ACCELERATE_KT_DISABLE=1 to run without accelerate-kt."
+            f"accelerate-kt cannot patch {', '.join(missing)}: not found. Run `accelerate-kt doctor`, or set "
+            "ACCELERATE_KT_DISABLE=1 to run without accelerate-kt."
         )
-    replaced = {}
+    # Build everything first, since that can fail too. Patches of one name nest, the first innermost.
+    built: dict[tuple[Any, str], Any] = {}
     for patch in patches:
-        old = getattr(patch.owner, patch.name, None)
-        new = patch.build(old)
-        setattr(patch.owner, patch.name, new)
-        if isinstance(patch.owner, ModuleType) and not patch.is_new:
+        key = patch.owner, patch.name
+        built[key] = patch.build(built[key] if key in built else getattr(*key, None))
+    added = {(patch.owner, patch.name) for patch in patches if patch.is_new}
+    replaced = {}
+    for (owner, name), new in built.items():
+        old = getattr(owner, name, None)
+        setattr(owner, name, new)
+        if isinstance(owner, ModuleType) and (owner, name) not in added:
             replaced[id(old)] = (old, new)  # holding `old` keeps its id from being reused
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(aliases_in) and isinstance(module, ModuleType):

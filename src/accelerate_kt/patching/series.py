@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import _accelerate_kt_hook as hook
-from accelerate_kt.patching import upstream
 from accelerate_kt.patching.patch import Patch, apply, patches_in
 
 _PACKAGE = "accelerate_kt_patches"
@@ -20,19 +19,19 @@ def install() -> bool:
     if hook.disabled():
         return False
     hook.register()
+    if hook.release() not in hook.SUPPORTED:
+        hook.add_unsupported_notice()
+        return False
     patch_loaded_modules(aliases_in="")  # other packages may have imported upstream's functions by now
-    return upstream.release() in upstream.SUPPORTED
+    return True
 
 
 def patch_loaded_modules(aliases_in: str = "accelerate") -> None:
-    if upstream.release() in upstream.SUPPORTED:
-        pending = {
-            name: load_patches(name, file)
-            for name, file in patch_files().items()
-            if name not in _patched_modules and (name in sys.modules or name not in hook.COMMANDS)
-        }
-    else:
-        pending = {} if _patched_modules else {"accelerate": [upstream.unsupported_notice]}
+    pending = {
+        name: load_patches(name, file)
+        for name, file in patch_files().items()
+        if name not in _patched_modules and (name in sys.modules or name not in hook.COMMANDS)
+    }
     if pending:
         apply((patch for patches in pending.values() for patch in patches), aliases_in=aliases_in)
         _patched_modules.update(pending)

@@ -1,0 +1,51 @@
+"""Runs our own core tests on other releases of Accelerate. `make test` runs everything on the newest."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from tools import environment, releases, support
+from tools.environment import Environment, with_status
+from tools.releases import ROOT, numbers
+
+# The tests that lean most on upstream, within the time that CI has.
+CORE = [
+    f"tests/test_{name}.py"
+    for name in ("collectives_tensors", "config", "experts_state", "experts_usage", "fsdp2_cpu", "unwrap")
+]
+# The three left out test this checkout and its own environment, whatever release the others run on.
+EVERYTHING = ["tests", *(f"--ignore=tests/test_{name}.py" for name in ("docs", "packaging", "tools"))]
+
+
+def passes(fork: Environment, selection: list[str]) -> bool:
+    outcomes = fork.pytest(*selection, cwd=ROOT)
+    failed = with_status(outcomes, "failed")
+    if failed:
+        print(fork.log)
+    print(f"tests: {len(with_status(outcomes, 'passed'))} passed, {len(failed)} failed", flush=True)
+    return not failed
+
+
+def older_tags() -> list[str]:
+    newest_of = {numbers(tag)[:2]: tag for tag in releases.published()}
+    return [newest_of[minor] for minor in support.supported()[:-1]]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest, in place of the core.")
+    parser.add_argument("--tag", type=releases.parse_tag, help="default: each supported release but the newest")
+    parser.add_argument("--everything", action="store_true", help="not only the core")
+    args, selection = parser.parse_known_args()
+    results = []
+    for tag in [args.tag] if args.tag else older_tags():
+        print(f"Accelerate {tag}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            fork = environment.fork(Path(folder), tag)
+            environment.require_active(fork)
+            results.append(passes(fork, EVERYTHING + selection if args.everything else selection or CORE))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

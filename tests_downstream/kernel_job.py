@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from kt_kernel.sft import get_kt_named_trainable_params
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
-
 from recipe import ALPHA, BATCH, EPSILON, LEARNING_RATE, MAX_NORM, RANK, STEPS, batches
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 weights, mode, source = sys.argv[1:]
 

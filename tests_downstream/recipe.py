@@ -1,7 +1,6 @@
 """The job that kt-kernel is given, and the same job in one process of plain PyTorch."""
 
 import torch
-
 from checkpoints import VOCAB
 
 STEPS, BATCH, LENGTH = 4, 4, 16
@@ -20,7 +19,9 @@ def train_plain(model, start):
     optimizer = torch.optim.Adam(trained.values(), LEARNING_RATE, eps=EPSILON)
     losses, norms = [], []
     for ids in batches():
-        loss = torch.func.functional_call(model, _weights(model, trained), kwargs={"input_ids": ids, "labels": ids}).loss
+        loss = torch.func.functional_call(
+            model, _weights(model, trained), kwargs={"input_ids": ids, "labels": ids}
+        ).loss
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), MAX_NORM).item())

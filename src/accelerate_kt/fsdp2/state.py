@@ -25,6 +25,7 @@ from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
 from accelerate_kt.names import checked_names, printed_name
 from accelerate_kt.patching.upstream import release
+from accelerate_kt.quantized.state import without_stray_scales
 from accelerate_kt.ranks import Ranks
 
 Storage = FullFile | ShardedFolder

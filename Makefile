@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Tests run more processes than there are cores, so an idle thread must not spin.
+test test-%: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: demo test test-families test-xla test-deepspeed lint docs benchmark benchmark-collectives
+.PHONY: demo test test-pairs test-families test-xla test-deepspeed lint docs benchmark benchmark-collectives
 .PHONY: conformance conformance-quick test-tags test-installs rebase
 
 demo: $(VENV)/.ready
@@ -11,6 +13,9 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest $(ARGS)
+
+test-pairs: $(VENV)/.ready
+	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/test_pairs.py tests/test_qlora.py::test_matches_one_process $(ARGS)
 
 test-families: $(VENV)/.ready
 	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)

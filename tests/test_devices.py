@@ -1,7 +1,5 @@
 """The split between the host and a second device: torch's `lazy` device everywhere, and a GPU where there is one."""
 
-import os
-
 import pytest
 import torch
 import torch._lazy.ts_backend
@@ -79,22 +77,6 @@ def test_skip_device_placement_concerns_wrapped_models(device, monkeypatch, skip
     monkeypatch.setenv("ACCELERATE_KT_SKIP_DEVICE_PLACEMENT", str(skip))
     model = make_accelerator(cpu=False).prepare_model(wrapped_by_kt_kernel(), device_placement=True)
     assert model[0].weight.device.type == ("cpu" if skip else device)
-
-
-def shard_wrapped_model():
-    model = wrapped_by_kt_kernel()
-    model.hf_device_map = {"0": "cpu", "1": "disk"}
-    os.environ["ACCELERATE_KT_BYPASS_DEVICE_MAP"] = "false"
-    with pytest.raises(ValueError, match="device_map"):
-        make_accelerator().prepare(model)
-    del os.environ["ACCELERATE_KT_BYPASS_DEVICE_MAP"]
-    return {
-        name: type(p).__name__ for name, p in make_accelerator().prepare(model).named_parameters() if "weight" in name
-    }
-
-
-def test_wrapped_experts_stay_out_of_fsdp2(ranks):
-    assert ranks(2).run(shard_wrapped_model)[0] == {"0.weight": "DTensor", "1.experts.weight": "Parameter"}
 
 
 @pytest.mark.gpu

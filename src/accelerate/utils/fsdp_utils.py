@@ -100,16 +100,23 @@ def get_model_state_dict(original: Original, *args: Any, **kwargs: Any) -> dict[
     return without_stray_scales(original(*args, **kwargs))
 
 
+def _call(original: Original, args: Any, kwargs: Any) -> Any:
+    from accelerate_kt.fsdp2.save_load import Call
+
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    return Call(functools.partial(original, *args, **kwargs), **given)
+
+
 def _for_model(action: str) -> Patch:
     why = "torch cannot store split experts or rank-local parameters, and downstream packages select what is stored."
 
     @around(fsdp_utils, f"{action}_fsdp_model", why=why, until="Never.")
     def patch(original: Original, *args: Any, excluded_parameter_names: Iterable[str] = (), **kwargs: Any) -> Any:
-        from accelerate_kt.fsdp2 import selection
+        from accelerate_kt.fsdp2 import save_load
 
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        run = getattr(selection, f"{action}_model")
-        return run(functools.partial(original, *args, **kwargs), given, excluded_parameter_names)
+        if len(args) == 7 and isinstance(args[6], Iterable):  # the earlier fork had the names where `use_dcp` is now
+            args, excluded_parameter_names = args[:6], args[6]
+        return getattr(save_load, f"{action}_model")(_call(original, args, kwargs), excluded_parameter_names)
 
     return patch
 
@@ -117,11 +124,9 @@ def _for_model(action: str) -> Patch:
 def _for_optimizer(action: str) -> Patch:
     @around(fsdp_utils, f"{action}_fsdp_optimizer", why="torch cannot store split experts by itself.", until="Never.")
     def patch(original: Original, *args: Any, **kwargs: Any) -> Any:
-        from accelerate_kt.fsdp2 import selection, state
+        from accelerate_kt.fsdp2 import save_load, state
 
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        run = getattr(state, f"{action}_optimizer")
-        return selection.handle_optimizer(functools.partial(original, *args, **kwargs), given, run)
+        return save_load.handle_optimizer(_call(original, args, kwargs), getattr(state, f"{action}_optimizer"))
 
     return patch
 

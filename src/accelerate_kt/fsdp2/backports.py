@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from accelerate.utils import is_peft_model
 from torch import nn
 
 from accelerate_kt.patching.upstream import release
@@ -14,10 +13,9 @@ def older_release_fixes(model: nn.Module) -> AbstractContextManager[None]:
     return _tied_embeddings_in_root(model) if release() < (1, 15) else nullcontext()
 
 
-def loses_adapter_shards(fsdp_plugin: Any, model: nn.Module) -> bool:
+def loses_adapter_shards(fsdp_plugin: Any) -> bool:
     """Whether `adapter_only` would store rank 0's shard of an adapter as if it were the whole, as 1.14 does."""
-    is_full = fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT"
-    return release() < (1, 15) and fsdp_plugin.fsdp_version == 2 and is_full and is_peft_model(model)
+    return release() < (1, 15) and fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT"
 
 
 @contextmanager

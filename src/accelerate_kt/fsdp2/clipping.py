@@ -23,15 +23,18 @@ def clip_for(
     accelerator: Any, upstream: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float, extras: Any
 ) -> Any:
     """`Accelerator.clip_grad_norm_`."""
-    parameters, ranks = as_list(parameters), Ranks() if accelerator.is_fsdp2 else None
-    is_mixed = has_mixed_kinds(p for p in parameters if p.requires_grad) and float(norm_type) > 0
+    ranks = Ranks() if accelerator.is_fsdp2 else None
     if extras is not None:
         if ranks is None and accelerator.distributed_type != "NO":
             raise RuntimeError("`rank_local_parameters` needs one plain process or FSDP2. Leave it out, or use FSDP2.")
         with Ranks().failing_together(alike=True) if ranks else nullcontext():
+            parameters = as_list(parameters)
             extras = _checked_extras(accelerator, parameters, max_norm, norm_type, extras)
-    elif not (is_mixed or any(map(hosted_layers, accelerator._models))):
-        return upstream(parameters, max_norm, norm_type)
+    else:
+        parameters = as_list(parameters)
+        is_mixed = has_mixed_kinds(p for p in parameters if p.requires_grad) and float(norm_type) > 0
+        if not (is_mixed or any(map(hosted_layers, accelerator._models))):
+            return upstream(parameters, max_norm, norm_type)
     accelerator.unscale_gradients()
     return clip_norm(parameters, max_norm, norm_type, ranks, extras or ()).to(accelerator.device)
 

@@ -14,7 +14,7 @@ from accelerate_kt.experts.placement import hidden
 from accelerate_kt.fsdp2.backports import older_release_fixes
 from accelerate_kt.fsdp2.cpu import cpu_mesh
 from accelerate_kt.fsdp2.ignored import find_ignored
-from accelerate_kt.fsdp2.plan import Unit, plan_for, units_of
+from accelerate_kt.fsdp2.plan import Unit, plan_for, require_applicable, units_of
 from accelerate_kt.fsdp2.presharded import adopt, is_sharded, sharded_by_transformers
 from accelerate_kt.fsdp2.rank_local import find_rank_local, is_rank_local, mark_rank_local
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
@@ -33,6 +33,7 @@ def shard_dense(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: An
         return model
     with Ranks().failing_together():
         ignored = find_ignored(ignored_entries(accelerator.state.fsdp_plugin), model)
+        require_applicable(accelerator.state.fsdp_plugin, model)
         mark_rank_local(find_rank_local(model))
     with quantized_weights(accelerator, model) as unshardable:
         return _shard(upstream, accelerator, model, ignored, unshardable)
@@ -75,10 +76,8 @@ def _shard(
 
 def _shard_in_units(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: Any, model: nn.Module) -> nn.Module:
     plugin = accelerator.state.fsdp_plugin
-    with Ranks().failing_together():
-        plan = plan_for(plugin, model)
-        units = units_of(plan, model, is_users=bool(plugin.fsdp_plan)) if plan else []
-    if units:
+    plan = plan_for(plugin, model)
+    if plan and (units := units_of(plan, model)):
         return _shard_by_plan(accelerator, model, units)
     if plugin.auto_wrap_policy is None and not plugin._chose_no_wrap and accelerator.num_processes > 1:
         announce(

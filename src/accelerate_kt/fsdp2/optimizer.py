@@ -183,6 +183,20 @@ class _StepByKind:
         self._groups: list[tuple[dict[str, Any], list[dict[str, Any]]]] = []
         optimizer.register_step_pre_hook(self._split)
         optimizer.register_step_post_hook(self._join)
+        zero_grad = optimizer.zero_grad
+
+        @functools.wraps(zero_grad)
+        def one_by_one(*args: Any, **kwargs: Any) -> None:
+            """Else torch zeroes the gradients of all groups with one foreach kernel."""
+            defaults = optimizer.defaults
+            if has_mixed_kinds(parameters_of(optimizer)):
+                optimizer.defaults = defaults | {"foreach": False, "fused": False}
+            try:
+                zero_grad(*args, **kwargs)
+            finally:
+                optimizer.defaults = defaults
+
+        vars(optimizer)["zero_grad"] = one_by_one
 
     def _split(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._join(optimizer, args, kwargs)  # in case the last step raised

@@ -56,24 +56,32 @@ def planned_layers(plan: dict[str, str], model: nn.Module) -> set[nn.Module]:
     return blocks - {part for block in blocks for child in block.children() for part in child.modules()}
 
 
-def units_of(plan: dict[str, str], model: nn.Module, is_users: bool) -> list[Unit]:
+def require_applicable(plugin: Any, model: nn.Module) -> None:
+    """Before anything is changed. A model's own plan may have entries that match nothing, but not the user's."""
+    modules, missed = every_path(model), []
+    for entry in plan_for(plugin, model) or ():
+        paths = _matches(entry, modules)
+        missed += [] if paths else [entry]
+        for kind in (type(modules[path]) for path in paths):
+            if kind.forward is nn.Module.forward:
+                raise ValueError(
+                    f"`fsdp_plan` has `{entry}`, a {kind.__name__}, which is never called and so cannot be a unit. "
+                    f"Name what it holds, as in `{entry}.*`."
+                )
+    if missed and plugin.fsdp_plan:
+        raise ValueError(
+            f"`fsdp_plan` has {missed}, which match no module of {type(model).__name__}. `*` stands for a layer's "
+            f"number. The names nearest to the first are {nearest_names(missed[0].replace('*', '0'), modules)}."
+        )
+
+
+def units_of(plan: dict[str, str], model: nn.Module) -> list[Unit]:
     """In an order that `fully_shard` accepts. Empty if the model's own plan misses its layers."""
     modules, styles, missed = every_path(model), {}, []
     for entry in sorted(plan, key=lambda entry: "*" not in entry):  # so that `layers.0` overrides `layers.*`
         paths = _matches(entry, modules)
         missed += [] if paths else [entry]
-        for path in paths:
-            if type(modules[path]).forward is nn.Module.forward:
-                raise ValueError(
-                    f"`fsdp_plan` has `{entry}`, a {type(modules[path]).__name__}, which is never called and so "
-                    f"cannot be a unit. Name what it holds, as in `{entry}.*`."
-                )
-            styles[modules[path]] = plan[entry]
-    if missed and is_users:
-        raise ValueError(
-            f"`fsdp_plan` has {missed}, which match no module of {type(model).__name__}. `*` stands for a layer's "
-            f"number. The names nearest to the first are {nearest_names(missed[0].replace('*', '0'), modules)}."
-        )
+        styles |= {modules[path]: plan[entry] for path in paths}
     if missed:
         announce(f"These entries of {type(model).__name__}'s own FSDP plan match none of its modules: {missed}.")
     if (repeated := {entry for entry in plan if "*" in entry}) and repeated <= set(missed):

@@ -84,9 +84,10 @@ def _require_applicable(accelerator: Any, model: Any) -> None:
         not in (1, getattr(loaded, "dp_replicate_size", 1)),
     }
     if named := [name for name, is_asked in refused.items() if is_asked]:
+        how = " with tensor parallelism" if (loaded.tp_size or 1) > 1 else ""
         raise ValueError(
-            f"Transformers has already sharded this model, so {' and '.join(named)} cannot be applied to it. Load it "
-            "without `distributed_config`, or remove that from the FSDP settings and choose in `DistributedConfig`."
+            f"Transformers has already sharded this model{how}, so {' and '.join(named)} cannot be applied to it. Load "
+            "it without `distributed_config`, or remove that from the FSDP settings and choose in `DistributedConfig`."
         )
     if (loaded.tp_size or 1) != getattr(parallelism, "tp_size", 1):
         raise ValueError(

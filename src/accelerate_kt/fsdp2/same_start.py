@@ -116,7 +116,8 @@ def _own_in_ignored(model: nn.Module, ignored: Iterable[nn.Module], only_rank_0_
             name = f"{paths[module]}.{name}".lstrip(".")
             if not is_rank_local(tensor):
                 tensors[name] = tensor
-                if not tensor.requires_grad and ("expert" in name or (is_frozen and not only_rank_0_loads)):
+                is_routed = "expert" in name and "shared" not in name
+                if not tensor.requires_grad and (is_routed or (is_frozen and not only_rank_0_loads)):
                     may_differ.add(name)
     if not any(ranks.share(bool(tensors))):
         return set()

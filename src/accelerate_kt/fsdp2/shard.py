@@ -20,6 +20,7 @@ from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
 
 def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> nn.Module:
     """Collective. Returns the model to train, with the optimizers pointing at its new parameters."""
+    _require_one_precision(accelerator)
     is_new, has_experts = not is_sharded(model), bool(hosted_layers(model))
     splits = is_new and accelerator.state.kt_config is not None
     if splits:
@@ -46,6 +47,15 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
     if has_experts or has_mixed_kinds(p for p in model.parameters() if p.requires_grad):
         patch_torch_clipping()
     return model
+
+
+def _require_one_precision(accelerator: Any) -> None:
+    policy = accelerator.state.fsdp_plugin.mixed_precision_policy
+    if accelerator.mixed_precision == "bf16" and getattr(policy, "param_dtype", None) == torch.float16:
+        raise ValueError(
+            "`mixed_precision` is bf16, but the FSDP plugin's `mixed_precision_policy` is fp16, which would train "
+            "without loss scaling. Give both the same type, or leave the policy out."
+        )
 
 
 def _order_exchanges(model: nn.Module) -> None:

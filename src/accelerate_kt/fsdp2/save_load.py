@@ -1,0 +1,144 @@
+"""Upstream's FSDP save and load functions: which calls stay with upstream, and what the others store."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate.utils import is_peft_model
+from torch import nn
+
+from accelerate_kt.experts.registry import has_split_experts, kernel_wrappers
+from accelerate_kt.fsdp2 import state
+from accelerate_kt.fsdp2.arrival import require_all_ranks
+from accelerate_kt.fsdp2.backports import loses_adapter_shards
+from accelerate_kt.fsdp2.optimizer import parameters_of, reshard
+from accelerate_kt.fsdp2.rank_local import is_rank_local
+from accelerate_kt.fsdp2.selection import differs_by_rank, find_excluded, frozen
+from accelerate_kt.ranks import Ranks
+
+
+@dataclass
+class Call:
+    """Upstream's function with the caller's arguments, and those arguments by upstream's names."""
+
+    upstream: Callable[[], Any]
+    fsdp_plugin: Any
+    accelerator: Any
+    model: nn.Module
+    optimizer: Any = None
+    input_dir: str = ""
+    output_dir: str = ""
+    model_index: int = 0
+    optimizer_index: int = 0
+    adapter_only: bool = False
+    use_dcp: bool = True
+
+    def storage(self) -> state.Storage:
+        kind, index = ("model", self.model_index) if self.optimizer is None else ("optimizer", self.optimizer_index)
+        folder = self.output_dir or self.input_dir
+        return state.storage_for(kind, self.model, self.fsdp_plugin, folder, index, self.use_dcp)
+
+    def excluded(self, names: Iterable[str]) -> list[nn.Parameter]:
+        """Collective."""
+        return find_excluded(self.model, bool(self.adapter_only), names if self.adapter_only else (), True)
+
+    def selects_trainable(self, excluded: list[nn.Parameter]) -> bool:
+        """Upstream takes `adapter_only` for PEFT's adapter, and ignores it for any other model."""
+        return self.adapter_only and (self.accelerator.state.kt_config is not None or bool(excluded))
+
+
+def _under_fsdp1(call: Call, names: Iterable[str]) -> Any:
+    if call.adapter_only and names:
+        raise NotImplementedError("`excluded_parameter_names` needs FSDP2. Set `fsdp_version` to 2.")
+    return call.upstream()
+
+
+def save_model(call: Call, names: Iterable[str]) -> Any:
+    if call.fsdp_plugin.fsdp_version != 2:
+        return _under_fsdp1(call, names)
+    if has_split_experts(call.model):
+        require_all_ranks("save a checkpoint")
+    model, excluded = call.model, call.excluded(names)
+    _require_storable(model, excluded)
+    if call.selects_trainable(excluded):
+        # Training can change buffers, so they go in too, but for kt-kernel's stack, which expects parameters alone.
+        left_out = [*excluded, *frozen(model), *(model.buffers() if kernel_wrappers(model) or excluded else ())]
+    elif call.adapter_only and is_peft_model(model):
+        if not loses_adapter_shards(call.fsdp_plugin):
+            return call.upstream()
+        left_out = [*frozen(model)]
+    elif differs_by_rank(model):
+        left_out = []
+    else:
+        return call.upstream()
+    return state.save_model(call.storage(), state.entries_of(model, left_out))
+
+
+def load_model(call: Call, names: Iterable[str]) -> Any:
+    if call.fsdp_plugin.fsdp_version != 2:
+        return _under_fsdp1(call, names)
+    model, excluded = call.model, call.excluded(names)
+    _require_storable(model, excluded)
+    if not (differs_by_rank(model) or (call.adapter_only and call.use_dcp)):
+        return call.upstream()
+    storage, entries = call.storage(), state.entries_of(model, excluded)
+    specs = storage.open()
+    if call.adapter_only:
+        saved = {path[0] for path in specs}
+        trained = {name for name, value in entries.items() if getattr(value, "requires_grad", False)}
+        if _is_in_upstreams_format(call, excluded, saved, trained, set(entries)):
+            return call.upstream()
+        _require_trainable_set(storage, model, saved, trained)
+        entries = {name: value for name, value in entries.items() if name in saved}
+    return state.load_model(storage, specs, model, entries)
+
+
+def _is_in_upstreams_format(
+    call: Call, excluded: list[nn.Parameter], saved: set[str], trained: set[str], every: set[str]
+) -> bool:
+    """Whether upstream should read an `adapter_only` checkpoint. Either of us may have written it."""
+    model: Any = call.model
+    if is_peft_model(model) and not trained <= saved:
+        from peft import get_peft_model_state_dict
+
+        if saved >= set(get_peft_model_state_dict(model, adapter_name=model.active_adapter)):
+            return True
+    if differs_by_rank(model) or call.selects_trainable(excluded):
+        return False
+    if is_peft_model(model) and call.fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT":
+        return not loses_adapter_shards(call.fsdp_plugin)  # the two formats are one
+    return not trained <= saved or every <= saved
+
+
+def _require_trainable_set(storage: state.Storage, model: nn.Module, saved: set[str], trained: set[str]) -> None:
+    """Beside that, buffers may have been saved, and so may the whole model."""
+    entries = state.entries_of(model)
+    parameters = {name for name, value in entries.items() if isinstance(value, nn.Parameter)}
+    surplus = (saved - entries.keys()) | (set() if parameters <= saved else (saved & parameters) - trained)
+    if missing := trained - saved or surplus:
+        raise RuntimeError(
+            f"The keys in {storage.path} differ from the model's trainable parameters: `{min(missing)}` is "
+            f"{'missing' if trained - saved else 'unexpected'}. Set the model up as it was when it was saved."
+        )
+
+
+def _require_storable(model: nn.Module, excluded: list[nn.Parameter]) -> None:
+    if any(is_rank_local(p) and p.requires_grad for p in set(model.parameters()) - set(excluded)):
+        raise NotImplementedError(
+            "A trainable rank-local parameter differs by rank, but a checkpoint holds one copy of it. Pass "
+            "`adapter_only=True` with its name in `excluded_parameter_names`, and save it yourself on each rank."
+        )
+
+
+def handle_optimizer(call: Call, action: Callable[..., None]) -> Any:
+    if call.fsdp_plugin.fsdp_version != 2:
+        return call.upstream()
+    reshard(call.model)
+    shared = {parameter for model in (call.model, *call.accelerator._models) for parameter in model.parameters()}
+    with Ranks().failing_together():
+        if any(p not in shared or (is_rank_local(p) and p.requires_grad) for p in parameters_of(call.optimizer)):
+            raise NotImplementedError(
+                "This optimizer holds rank-local tensors, but an FSDP checkpoint has one state for all ranks. "
+                "Save and load `optimizer.state_dict()` yourself on each rank."
+            )
+    return action(call.storage(), call.model, call.optimizer) if differs_by_rank(call.model) else call.upstream()

@@ -49,7 +49,9 @@ def _is_loaded_distributed(obj: Any) -> bool:
     until="Never.",
 )
 def prepare(original: Original, self: Accelerator, *args: Any, device_placement: Any = None) -> Any:
-    if self.state.kt_config is None and not self.is_fsdp2 and not any(map(_is_loaded_distributed, args)):
+    # `distributed_type` first: after `_reset_state()`, only its error says what happened.
+    is_fsdp2 = self.distributed_type == utils.DistributedType.FSDP and self.is_fsdp2
+    if self.state.kt_config is None and not is_fsdp2 and not any(map(_is_loaded_distributed, args)):
         return original(self, *args, device_placement=device_placement)
     from accelerate_kt.prepare import prepare
 

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from deepspeed import DeepSpeedEngine
 from torch import nn
 
 from accelerate_kt.patching.patch import apply, around, patches_in
 from accelerate_kt.quantized.state import with_scales
 from accelerate_kt.quantized.zero import as_integers
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 
 @functools.cache
@@ -19,7 +20,7 @@ def patch_deepspeed() -> None:
 
 
 @around(
-    DeepSpeedEngine,
+    _ENGINE,
     "_configure_distributed_model",
     why="It casts packed weights and FP8 scales as if they were numbers.",
     until="DeepSpeed leaves quantised weights alone.",
@@ -30,7 +31,7 @@ def configure_model(original: Callable[..., None], self: Any, model: nn.Module) 
 
 
 @around(
-    DeepSpeedEngine,
+    _ENGINE,
     "_zero3_consolidated_16bit_state_dict",
     why="It gathers parameters and buffers, and a 4-bit weight's scales are neither.",
     until="DeepSpeed asks each module for its state.",

@@ -8,27 +8,34 @@ from typing import Any
 
 from torch import nn
 
-from accelerate_kt.patching.patch import apply, around
+from accelerate_kt.patching.patch import apply, around, patches_in
 from accelerate_kt.quantized.find import four_bit_layers
 
-_MISCOUNTS = "It knows a packed weight by its class, which FSDP2 replaces."
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+_MISCOUNTS = {
+    "why": "It knows a packed weight by its class, which FSDP2 replaces.",
+    "until": "It asks the layer instead.",
+}
 
 
 def patch_quantized_models() -> None:
-    if module := sys.modules.get("transformers.modeling_utils"):
-        why = "For a quantised model it drops the gathered `state_dict`, and writes this rank's shards."
-        _patch(module.PreTrainedModel, "save_pretrained", _save_pretrained, why)
-        _patch(module.PreTrainedModel, "num_parameters", _num_parameters, _MISCOUNTS)
-    if module := sys.modules.get("peft.peft_model"):
-        _patch(module.PeftModel, "get_nb_trainable_parameters", _trainable_and_all, _MISCOUNTS)
+    for module in ("transformers.modeling_utils", "peft.peft_model"):
+        if module in sys.modules:
+            _patch(module)
 
 
 @functools.cache
-def _patch(owner: type, name: str, wrapper: Callable[..., Any], why: str) -> None:
-    apply([around(owner, name, why=why, until="It no longer does.")(wrapper)], aliases_in=owner.__module__)
+def _patch(module: str) -> None:
+    apply([patch for patch in patches_in(sys.modules[__name__]) if patch.target.startswith(module)], aliases_in=module)
 
 
-def _save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+@around(
+    _MODEL,
+    "save_pretrained",
+    why="For a quantised model it drops the gathered `state_dict`, and writes this rank's shards.",
+    until="It writes the state that it is given.",
+)
+def save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("state_dict")
     quantizer: Any = getattr(self, "hf_quantizer", None)
     if given is None or not hasattr(quantizer, "get_state_dict_and_metadata"):
@@ -50,12 +57,14 @@ def _uncounted(model: nn.Module) -> int:
     return sum(2 * w.numel() * w.itemsize - w.numel() for w in weights if type(w).__name__ != "Params4bit")
 
 
-def _num_parameters(original: Callable[..., int], self: nn.Module, *args: Any, **kwargs: Any) -> int:
+@around(_MODEL, "num_parameters", **_MISCOUNTS)
+def num_parameters(original: Callable[..., int], self: nn.Module, *args: Any, **kwargs: Any) -> int:
     only_trainable = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("only_trainable")
     is_4bit = getattr(self, "is_loaded_in_4bit", False)
     return original(self, *args, **kwargs) + (_uncounted(self) if is_4bit and not only_trainable else 0)
 
 
-def _trainable_and_all(original: Callable[..., tuple[int, int]], self: nn.Module) -> tuple[int, int]:
+@around("peft.peft_model:PeftModel", "get_nb_trainable_parameters", **_MISCOUNTS)
+def trainable_and_all(original: Callable[..., tuple[int, int]], self: nn.Module) -> tuple[int, int]:
     trainable, total = original(self)
     return trainable, total + _uncounted(self)

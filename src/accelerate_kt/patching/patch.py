@@ -1,17 +1,18 @@
 """A patch: one change to one name in someone else's module or class."""
 
+import dataclasses
 import functools
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Patch:
-    owner: Any
+    owner: Any  # a module or class. In a library that may be missing, its name: "module" or "module:Class".
     name: str
     build: Callable[[Any], Any]  # from the present value to the patched one
     why: str
@@ -20,9 +21,17 @@ class Patch:
 
     @property
     def target(self) -> str:
+        if isinstance(self.owner, str):
+            return f"{self.owner.replace(':', '.')}.{self.name}"
         if isinstance(self.owner, ModuleType):
             return f"{self.owner.__name__}.{self.name}"
         return f"{self.owner.__module__}.{self.owner.__qualname__}.{self.name}"
+
+    def resolved(self) -> "Patch":
+        """Imports an owner that was given by name."""
+        return (
+            dataclasses.replace(self, owner=pkgutil.resolve_name(self.owner)) if isinstance(self.owner, str) else self
+        )
 
 
 def around(owner: Any, name: str, *, why: str, until: str) -> Callable[[Callable[..., Any]], Patch]:
@@ -49,7 +58,7 @@ def patches_in(module: ModuleType) -> list[Patch]:
 
 def apply(patches: Iterable[Patch], *, aliases_in: str) -> None:
     """Apply all patches or none, then update `from x import y` copies in modules whose name starts `aliases_in`."""
-    patches = list(patches)
+    patches = [patch.resolved() for patch in patches]
     missing = [patch.target for patch in patches if not patch.is_new and not hasattr(patch.owner, patch.name)]
     if missing:
         raise ImportError(

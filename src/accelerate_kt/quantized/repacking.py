@@ -34,26 +34,25 @@ def watch_for_4bit_layers() -> None:
 
 @functools.cache
 def _make_reversible() -> None:
-    modules = sys.modules[_MODULE]
-    if not hasattr(modules, _UNDO):
-        return
+    if hasattr(sys.modules[_MODULE], _UNDO):
+        apply([repack, undo], aliases_in=_MODULE)
 
-    @around(modules, _REPACK, why="It discards the exact scales.", until=_UNTIL)
-    def repack(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        before = dict(vars(state))
-        weight, state = original(weight, state, *args, **kwargs)
-        state.before_repacking = before
-        return weight, state
 
-    @around(modules, _UNDO, why="It leaves the scales rounded, and transposed.", until=_UNTIL)
-    def undo(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        weight, state = original(weight, state, *args, **kwargs)
-        if hasattr(state, "before_repacking"):
-            state.__dict__ = state.before_repacking
-            state.to(weight.device)
-        return weight, state
+@around(_MODULE, _REPACK, why="It discards the exact scales.", until=_UNTIL)
+def repack(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    before = dict(vars(state))
+    weight, state = original(weight, state, *args, **kwargs)
+    state.before_repacking = before
+    return weight, state
 
-    apply([repack, undo], aliases_in=_MODULE)
+
+@around(_MODULE, _UNDO, why="It leaves the scales rounded, and transposed.", until=_UNTIL)
+def undo(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    weight, state = original(weight, state, *args, **kwargs)
+    if hasattr(state, "before_repacking"):
+        state.__dict__ = state.before_repacking
+        state.to(weight.device)
+    return weight, state
 
 
 def keep_trainable_layout(name: str, layer: Any) -> None:

@@ -31,9 +31,10 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# DeepSpeed's targets can be read only in its environment, so that one is used once it has been built.
 docs: $(VENV)/.ready
 	$(BIN)/python docs/generate.py
-	$(BIN)/python -m tools.catalogue
+	$(if $(wildcard .venv-deepspeed/.ready),.venv-deepspeed/bin,$(BIN))/python -m tools.catalogue
 
 conformance: $(VENV)/.ready
 	$(BIN)/python -m tools.conformance $(if $(TAG),--tag "$(TAG)") $(ARGS)

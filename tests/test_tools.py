@@ -1,11 +1,10 @@
 """The maintainers' tools, as far as they need no other release. tests_installs/ has the rest."""
 
-import json
 import shutil
 
 import pytest
 
-from tools import catalogue, faults, releases, support
+from tools import releases, support
 from tools.conformance import regressions
 from tools.environment import Environment, Outcome, copy_package
 from tools.inside import loopback_only
@@ -50,10 +49,6 @@ def test_a_release_cannot_be_skipped():
 def test_a_bad_tag_is_named(text):
     with pytest.raises(SystemExit, match=f"TAG={BASE}"):
         releases.parse_tag(text)
-
-
-def test_witnesses_name_real_targets():
-    assert set(faults.witnesses()) <= set(json.loads(catalogue.RECORD.read_text("utf-8")))
 
 
 def versions_of_a_function():

@@ -22,12 +22,20 @@ libraries only once a feature needs them. [Following upstream](upstream.md) says
 """
 
 
+def recorded() -> dict[str, str]:
+    return json.loads(RECORD.read_text("utf-8"))
+
+
 def generated(found: Survey) -> dict[Path, str]:
     problems = [f"src/{file} does not load. {error}" for file, error in found.unloadable.items()]
-    problems += [f"{each.target} does not exist." for each in found.patches if each.source is None and not each.is_new]
+    seen = [patch for patch in found.patches if patch.is_installed]
+    problems += [f"{patch.target} does not exist." for patch in seen if patch.source is None and not patch.is_new]
     if problems:
         raise SystemExit("\n".join(problems))
-    record = {patch.target: patch.fingerprint for patch in found.patches}
+    # A library that this Python lacks keeps the lines that were written where it is installed.
+    targets = {patch.target for patch in found.patches}
+    record = {target: fingerprint for target, fingerprint in recorded().items() if target in targets}
+    record |= {patch.target: patch.fingerprint for patch in seen}
     return {PAGE: _page(found), RECORD: json.dumps(record, indent=2, sort_keys=True) + "\n"}
 
 

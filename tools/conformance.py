@@ -15,7 +15,7 @@ from tools import environment, releases
 from tools.environment import Outcome, with_status
 
 # The files that reach our patches and take seconds.
-QUICK = ("accelerator", "cpu", "dataclasses", "launch", "utils")
+QUICK = [f"tests/test_{name}.py" for name in ("accelerator", "cpu", "dataclasses", "launch", "utils")]
 # It runs the examples, which need the Hub and are not in the source distribution.
 LEFT_OUT = ("tests/test_examples.py",)
 NOT_RUN = Outcome("not run", "")
@@ -76,7 +76,7 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="only the quick files that reach our patches")
     parser.add_argument("--verbose", action="store_true", help="show pytest's output for each regression")
     args = parser.parse_args()
-    selection = args.tests + [f"tests/test_{name}.py" for name in QUICK if args.quick]
+    selection = args.tests + (QUICK if args.quick else [])
     return 0 if conforms(args.tag, selection, verbose=args.verbose) else 1
 
 

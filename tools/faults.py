@@ -4,7 +4,6 @@ import shlex
 import tomllib
 from collections.abc import Iterator
 
-from tools.core_tests import EVERYTHING
 from tools.environment import Environment, with_status
 from tools.releases import ROOT
 from tools.survey import Surveyed
@@ -19,26 +18,27 @@ _apply = apply
 
 
 def apply(patches, **options):
-    _apply([each for each in patches if f"{each.target} {each.why}" != os.environ.get("WITHOUT_PATCH")], **options)
+    _apply([each for each in patches if each.target != os.environ.get("WITHOUT_PATCH")], **options)
 """
 
 
-def witnesses() -> dict[str, str]:
+def witnesses() -> dict[str, dict[str, str]]:
     return tomllib.loads(WITNESSES.read_text("utf-8"))
 
 
 def verdicts(trial: Environment, patches: list[Surveyed]) -> Iterator[tuple[Surveyed, str]]:
     """`trial` has the fork with `LEAVING_ONE_OUT`."""
+    tests, elsewhere = witnesses()["tests"], witnesses()["elsewhere"]
     failing: dict[Surveyed, str] = {}
     for patch in patches:
-        if patch.until.startswith("Never"):
+        if not patch.is_fix:
             yield patch, "a feature of ours"
             continue
-        if witnesses().get(patch.target) == "":
-            yield patch, "UNKNOWN: no test here can tell. If its source changed, read the change."
+        if patch.target not in tests:
+            yield patch, f"UNKNOWN: {elsewhere.get(patch.target, f'{WITNESSES.name} names no test for it')}"
             continue
-        selection = shlex.split(witnesses().get(patch.target, "")) or EVERYTHING
-        outcomes = trial.pytest("--exitfirst", *selection, cwd=ROOT, WITHOUT_PATCH=f"{patch.target} {patch.why}")
+        selection = shlex.split(tests[patch.target])
+        outcomes = trial.pytest("--exitfirst", *selection, cwd=ROOT, WITHOUT_PATCH=patch.target)
         failed = with_status(outcomes, "failed")
         if "pytest" in failed:
             yield patch, f"UNKNOWN: `pytest {shlex.join(selection)}` did not run"

@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import json
 import sys
 import tempfile
 import textwrap
@@ -16,6 +15,8 @@ MISSING, TAKEN, UNCHANGED, UNRECORDED = "MISSING", "UPSTREAM HAS THIS NAME", "un
 
 
 def change(patch: Surveyed, recorded: str | None) -> str:
+    if not patch.is_installed:
+        return "library not installed"
     if patch.is_new:
         return "added by us" if patch.source is None else TAKEN
     if patch.source is None:
@@ -29,7 +30,7 @@ def change(patch: Surveyed, recorded: str | None) -> str:
 
 def report_targets(found: Survey, tag: str, folder: Path) -> bool:
     """Returns whether the patches can be applied."""
-    base, record = releases.base_tag(), json.loads(catalogue.RECORD.read_text("utf-8"))
+    base, record = releases.base_tag(), catalogue.recorded()
     changes = {patch: change(patch, record.get(patch.target)) for patch in found.patches}
     print(f"Targets in Accelerate {tag}, against {base}")
     for patch, status in changes.items():
@@ -54,7 +55,7 @@ def trial_package(folder: Path, tag: str) -> Path:
     return package
 
 
-def rebase(tag: str, until: str, folder: Path) -> bool:
+def rebase(tag: str, until: str, is_quick: bool, folder: Path) -> bool:
     is_newer = numbers(tag) > numbers(releases.base_tag())
     minors = support.supported_after(tag) if is_newer and until == "end" else ()
     package = trial_package(folder / "package", tag)
@@ -72,7 +73,8 @@ def rebase(tag: str, until: str, folder: Path) -> bool:
     if until == "faults":
         return True
     print("\nOur tests, then upstream's")
-    if not all([core_tests.passes(trial, core_tests.EVERYTHING), conformance.conforms(tag, [], package)]):
+    ours, upstreams = (core_tests.CORE, conformance.QUICK) if is_quick else (core_tests.EVERYTHING, [])
+    if not all([core_tests.passes(trial, ours), conformance.conforms(tag, upstreams, package)]):
         print(f"\nTests fail on Accelerate {tag}. Nothing was changed.")
         return False
     if not is_newer:
@@ -88,10 +90,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tag", type=releases.parse_tag, help="such as 1.16.0, v1.16.0 or latest")
     parser.add_argument("--until", choices=("targets", "faults", "end"), default="end", help="stop after that report")
+    parser.add_argument("--quick", action="store_true", help="run only our core tests and upstream's quick ones")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with tempfile.TemporaryDirectory() as folder:
-        return 0 if rebase(args.tag, args.until, Path(folder)) else 1
+        return 0 if rebase(args.tag, args.until, args.quick, Path(folder)) else 1
 
 
 if __name__ == "__main__":

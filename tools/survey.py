@@ -1,8 +1,9 @@
 """Lists every patch, with its target as stock code has it. It runs in a process of its own, with the fork off."""
 
 import ast
+import dataclasses
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import json
 import re
@@ -25,6 +26,12 @@ class Surveyed(NamedTuple):
     is_new: bool
     source: str | None  # None when there is no such name
     signature: str
+    is_installed: bool = True  # its library, in the Python that was asked
+
+    @property
+    def is_fix(self) -> bool:
+        """Whether it mends something that its library may mend too."""
+        return not self.until.startswith("Never")
 
     @property
     def fingerprint(self) -> str:
@@ -97,20 +104,25 @@ def _loaders() -> Iterator[tuple[str, Callable[[], list[Any]]]]:
             yield path.as_posix(), partial(load_module, ".".join(path.with_suffix("").parts))
 
 
+def _look_at(patch: Any, file: str) -> Surveyed:
+    declared = patch.target, file, patch.why, patch.until, patch.is_new
+    if importlib.util.find_spec(patch.target.partition(".")[0]) is None:
+        return Surveyed(*declared, None, "", is_installed=False)
+    owner = patch.resolved().owner
+    if not hasattr(owner, patch.name):
+        return Surveyed(*declared, None, "")
+    value = getattr(owner, patch.name)
+    is_generated = patch.name == "__init__" and dataclasses.is_dataclass(owner)
+    return Surveyed(*declared, source_of(owner if is_generated else value), signature_of(value))
+
+
 def _survey_this_process() -> Survey:
     found = Survey([], {})
     for file, load in _loaders():
         try:
-            patches = load()
+            found.patches.extend([_look_at(patch, file) for patch in load()])
         except Exception as error:
             found.unloadable[file] = f"{type(error).__name__}: {error}"
-            continue
-        for patch in patches:
-            value = getattr(patch.owner, patch.name, None)
-            source = source_of(value) if hasattr(patch.owner, patch.name) else None
-            found.patches.append(
-                Surveyed(patch.target, file, patch.why, patch.until, patch.is_new, source, signature_of(value))
-            )
     return found
 
 

@@ -2,16 +2,14 @@
 
 import argparse
 import gc
-import os
-import socket
 import tempfile
 
 import torch
-import torch.multiprocessing as mp
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
-from transformers.utils import logging
+
+from on_ranks import on_ranks
 
 CONFIG = LlamaConfig(
     vocab_size=256, hidden_size=512, intermediate_size=1536, num_hidden_layers=8, num_attention_heads=8
@@ -31,12 +29,7 @@ def bytes_in(tensors):
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}.values())
 
 
-def measure(rank, size, port, backend, storage, folder, results):
-    torch.set_num_threads(1)
-    logging.disable_progress_bar()
-    if size > 1:
-        job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        os.environ.update({name: str(value) for name, value in job.items()}, OMP_NUM_THREADS="1")
+def measure(size, backend, storage, folder):
     accelerator = Accelerator(**plugin_for(backend) if size > 1 else {})
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True, bnb_4bit_quant_storage=storage)
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantization)
@@ -53,17 +46,8 @@ def measure(rank, size, port, backend, storage, folder, results):
     packed = [module.weight for module in model.modules() if hasattr(module, "quant_state")]
     packed += [weight.ds_tensor for weight in packed if hasattr(weight, "ds_tensor")]
     alive = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
-    results.put((bytes_in(packed), bytes_in(t for t in alive if type(t).__name__ != "FakeTensor" and not t.is_meta)))
     accelerator.end_training()
-
-
-def largest_rank(size, *settings):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    results = mp.get_context("spawn").SimpleQueue()
-    mp.spawn(measure, (size, port, *settings, results), size)
-    return max(results.get() for _ in range(size))
+    return bytes_in(packed), bytes_in(t for t in alive if type(t).__name__ != "FakeTensor" and not t.is_meta)
 
 
 def main():
@@ -78,7 +62,7 @@ def main():
         AutoModelForCausalLM.from_config(CONFIG).save_pretrained(folder)
         alone = None
         for size in (1, *arguments.ranks):
-            held = largest_rank(size, arguments.backend, arguments.storage, folder)
+            held = max(on_ranks(size, measure, size, arguments.backend, arguments.storage, folder))
             alone = alone or held
             cells = [f"{own / 1e6:.1f} MB ({own / whole:.1%})" for own, whole in zip(held, alone, strict=True)]
             print(f"| {size} | {' | '.join(cells)} |", flush=True)

@@ -46,6 +46,25 @@ def test_unchanged_script(checkpoint, tmp_path, script, processes):
     assert_experts_were_trained(checkpoint, tmp_path / "adapter")
 
 
+SHARDED = ("--use_fsdp", "--fsdp_version", 2, "--num_processes", 2)
+
+
+def test_ignored_modules(tmp_path):
+    build("dense").save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    result = launch(tmp_path, *SHARDED, ROOT / "examples" / "ignored_modules.py", "base", "trained")
+    assert "7 parameters are whole" in result.stdout
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "trained").state_dict()
+    for name, before in build("dense").state_dict().items():
+        assert 0 < (trained[name] - before).abs().max() < 1e-3, name
+
+
+def test_fsdp_plan(tmp_path):
+    output = launch(tmp_path, *SHARDED, ROOT / "examples" / "fsdp_plan.py").stdout
+    assert "['embedding', 'blocks.0', 'blocks.1', 'head']" in output
+    assert "[1, 2, 3, 4, 5]" in output
+
+
 def test_demo(checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", f"--model={checkpoint}", f"--output={tmp_path}", "--learning_rate=0.03"])
     demo.main()

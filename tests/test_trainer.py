@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
 from trl import SFTConfig, SFTTrainer
 
 import accelerate_kt
@@ -17,7 +18,7 @@ from helpers.training import BATCH, MAX_NORM, batch, train_plain
 ROWS = [{"input_ids": ids.tolist(), "labels": ids.tolist()} for step in range(3) for ids in batch(step)]
 
 
-def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT", trl=False, **arguments):
+def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT", trl=False, fsdp=(), **arguments):
     size = int(os.environ.get("WORLD_SIZE", "1"))
     os.environ["ACCELERATE_USE_KT"] = str(kt)
     if size > 1:
@@ -28,6 +29,7 @@ def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT",
             FSDP_STATE_DICT_TYPE=state_dict_type,
             FSDP_CPU_RAM_EFFICIENT_LOADING="true",
         )
+        os.environ.update(fsdp)
     arguments = {
         "output_dir": str(folder),
         "use_cpu": True,
@@ -49,8 +51,14 @@ def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT",
     data = {"train_dataset": Dataset.from_list(ROWS), "eval_dataset": Dataset.from_list(ROWS[:BATCH])}
     if trl:
         config = SFTConfig(router_aux_loss_coef=0.0, **arguments)
-        return SFTTrainer(build(**options), config, processing_class=tiny_tokenizer(), **data)
-    return Trainer(build(**options), TrainingArguments(**arguments), **data)
+        return SFTTrainer(make_model(**options), config, processing_class=tiny_tokenizer(), **data)
+    return Trainer(make_model(**options), TrainingArguments(**arguments), **data)
+
+
+def make_model(sharded_from=None, **options):
+    if sharded_from is None:
+        return build(**options)
+    return AutoModelForCausalLM.from_pretrained(sharded_from, distributed_config=DistributedConfig(fsdp_size=2))
 
 
 def fit(folder, options, resume=None, evaluate_first=False, **arguments):
@@ -119,6 +127,39 @@ def test_resume_is_exact(ranks, tmp_path, options, kt, size, state_dict_type):
     checkpoint = str(tmp_path / "whole" / "checkpoint-1")
     resumed = ranks(size).run(fit, tmp_path / "resumed", options, checkpoint, **arguments)[0][1]
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def train_and_resume(ranks, folder, options, **arguments):
+    result = ranks(2).run(fit, folder, options, kt=False, **arguments)[0]
+    checkpoint = str(folder / "checkpoint-1")
+    resumed = ranks(2).run(fit, folder / "resumed", options, checkpoint, kt=False, **arguments)[0]
+    torch.testing.assert_close(resumed[1], result[1], rtol=0, atol=0)
+    return result
+
+
+def whole_parameters(folder, options, **arguments):
+    trainer = make_trainer(folder, options, kt=False, max_steps=1, **arguments)
+    trainer.train()
+    return [name for name, parameter in trainer.model.named_parameters() if not hasattr(parameter, "device_mesh")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "trl", "state_dict_type"), [("full", False, "SHARDED_STATE_DICT"), ("lora", True, "FULL_STATE_DICT")]
+)
+def test_ignored_modules(ranks, tmp_path, mode, trl, state_dict_type):
+    options = {"kind": "dense", "mode": mode}
+    arguments = {"fsdp": {"FSDP_IGNORED_MODULES": r".*\.q_proj"}, "trl": trl, "state_dict_type": state_dict_type}
+    check_against_plain_pytorch(tmp_path, options, train_and_resume(ranks, tmp_path, options, **arguments))
+    expected = [name for name, _ in build(**options).named_parameters() if ".q_proj." in name]
+    assert ranks(2).run(whole_parameters, tmp_path / "again", options, **arguments)[0] == expected
+
+
+def test_a_model_that_transformers_sharded(ranks, tmp_path):
+    options = {"kind": "dense", "mode": "full"}
+    build(**options).save_pretrained(tmp_path / "base")
+    variables = {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
+    result = train_and_resume(ranks, tmp_path, {"sharded_from": tmp_path / "base"}, fsdp=variables)
+    check_against_plain_pytorch(tmp_path, options, result)
 
 
 def test_data_parallel_is_refused(tmp_path):

@@ -21,10 +21,14 @@ COMMON = {
     "use_cache": False,
 }
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+# Only the names that kt-kernel does not also accept in Transformers' spelling.
 NATIVE_NAMES = {
-    "model.embed_tokens.weight": "embed.weight",
-    "lm_head.weight": "head.weight",
-    **{f"model.hc_head.hc_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
+    "model.": "",
+    "embed_tokens": "embed",
+    "lm_head": "head",
+    "hc_head.hc_": "hc_head_",
+    "attn_hc.": "hc_attn_",
+    "ffn_hc.": "hc_ffn_",
 }
 
 
@@ -55,7 +59,9 @@ def mxfp4(folder):
     model, tensors = _build(config), {}
     for name, tensor in model.state_dict().items():
         if ".experts." not in name:
-            tensors[NATIVE_NAMES.get(name, name.removeprefix("model."))] = tensor
+            for ours, native in NATIVE_NAMES.items():
+                name = name.replace(ours, native)
+            tensors[name] = tensor
     for number, layer in enumerate(model.model.layers):
         gate, up = layer.mlp.experts.gate_up_proj.detach().chunk(2, dim=1)
         for projection, stack in {"w1": gate, "w3": up, "w2": layer.mlp.experts.down_proj.detach()}.items():

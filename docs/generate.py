@@ -1,11 +1,12 @@
-"""Rewrites the tables of docs/settings.md from the table of keys. Run it with `make docs`."""
+"""Rewrites the tables of settings and of feature pairs, from the lists that the code uses. Run it with `make docs`."""
 
+import runpy
 from pathlib import Path
 
 from accelerate_kt.config.keys import KEYS
 from accelerate_kt.config.values import as_text
 
-PAGE = Path(__file__).with_name("settings.md")
+DOCS = Path(__file__).parent
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 KERNEL_NOTE = """\
 These are checked and exported for kt-kernel, which sets their defaults. Our engine ignores them, and says so.
@@ -14,22 +15,44 @@ In particular `kt_lora_rank` adds no adapter: on our engine, adapters come from 
 """
 
 
-def table(keys):
-    rows = ["| Key | Flag | Variable | Value | Meaning |", "|---|---|---|---|---|"]
+def table(header, rows):
+    lines = [f"| {' | '.join(cells)} |\n" for cells in (header, *rows)]
+    return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
+
+
+def key_table(keys):
+    rows = []
     for key in keys:
         names = " or ".join(f"`{name}`" for name in (key.name, *key.aliases))
         default = "" if key.default is None else f"; default {as_text(key.default)}"
-        rows.append(f"| {names} | `--{key.option}` | `{key.variable}` | {key.kind.allowed}{default} | {key.help} |")
-    return "\n".join(rows) + "\n"
+        rows.append([names, f"`--{key.option}`", f"`{key.variable}`", f"{key.kind.allowed}{default}", key.help])
+    return table(["Key", "Flag", "Variable", "Value", "Meaning"], rows)
 
 
-def page():
+def settings():
     ours, kernel = ([key for key in KEYS if (key.reader == "kt-kernel") is wanted] for wanted in (False, True))
-    written = PAGE.read_text("utf-8").split(MARK)[0]
-    return (
-        f"{written}{MARK}\n## Keys\n\n{table(ours)}\n## Keys that only kt-kernel reads\n\n{KERNEL_NOTE}{table(kernel)}"
-    )
+    return f"## Keys\n\n{key_table(ours)}\n## Keys that only kt-kernel reads\n\n{KERNEL_NOTE}{key_table(kernel)}"
+
+
+def pairs():
+    listed = runpy.run_path(str(DOCS.parent / "tests" / "helpers" / "pairs.py"))
+    features, refused = listed["FEATURES"], listed["REFUSED"]
+    verdicts = {pair: "**no**" if pair in refused else "yes" for pair in listed["PAIRS"]}
+    columns = list(features)[:-1]
+    grid = [
+        [f"{number}. {title}", *(verdicts.get((column, row), "") for column in columns)]
+        for number, (row, title) in enumerate(features.items(), 1)
+    ]
+    reasons = [[" with ".join(features[name] for name in pair), reason] for pair, reason in refused.items()]
+    header = ["Works with", *(str(number) for number in range(1, len(features)))]
+    return f"{table(header, grid)}\n{table(['Refused', 'Why'], reasons)}"
+
+
+def pages():
+    tables = {DOCS / "settings.md": settings(), DOCS / "pairs.md": pairs()}
+    return {page: f"{page.read_text('utf-8').split(MARK)[0]}{MARK}\n{text}" for page, text in tables.items()}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    for page, text in pages().items():
+        page.write_text(text, "utf-8")

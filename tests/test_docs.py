@@ -10,9 +10,9 @@ from tools.survey import survey
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_settings_page_is_current():
-    generator = runpy.run_path(str(ROOT / "docs" / "generate.py"))
-    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "Run `make docs`."
+def test_the_tables_of_settings_and_pairs_are_current():
+    for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert page.read_text("utf-8") == text, "Run `make docs`."
 
 
 @pytest.fixture(scope="module")

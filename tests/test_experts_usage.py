@@ -27,19 +27,21 @@ def generate(model, rank):
     return model.eval().generate(input_ids=prompt, max_new_tokens=3 + 2 * rank, do_sample=False)
 
 
-def evaluate_generate_and_train(options):
-    accelerator, model, optimizer = prepared(options)
+def evaluate_generate_and_train(options, backend):
+    accelerator, model, optimizer = prepared(options, dynamo_backend=backend)
     tokens = generate(accelerator.unwrap_model(model), accelerator.process_index)
     with torch.no_grad():
         loss = model(input_ids=batch(0), labels=batch(0)).loss
     return tokens, loss, train_prepared(accelerator, model, optimizer)
 
 
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("mode", ["lora", "full"])
-def test_generation_and_evaluation_before_training(ranks, mode, size):
+@pytest.mark.parametrize(
+    ("mode", "size", "backend"),
+    [("lora", 1, "no"), ("lora", 2, "no"), ("full", 1, "no"), ("full", 2, "no"), ("full", 2, "eager")],
+)
+def test_generation_and_evaluation_before_training(ranks, mode, size, backend):
     options = {"kind": "granite", "mode": mode}
-    results, plain = ranks(size).run(evaluate_generate_and_train, options), build(**options)
+    results, plain = ranks(size).run(evaluate_generate_and_train, options, backend), build(**options)
     for rank, (tokens, loss, _) in enumerate(results):
         assert tokens.tolist() == generate(plain, rank).tolist()
         torch.testing.assert_close(loss, plain(input_ids=batch(0), labels=batch(0)).loss)

@@ -30,7 +30,8 @@ ROWS, LENGTH = 8, 8
 def sizes_of(pair):
     """Each way of splitting gets two ranks."""
     sizes = {"cp_size": "context" in pair, "dp_replicate_size": "hsdp" in pair, "tp_size": "tensor" in pair}
-    return {name: 2 for name, is_on in (sizes | {"dp_shard_size": "context" not in pair}).items() if is_on}
+    sizes["dp_shard_size"] = "context" not in pair or "hsdp" in pair
+    return {name: 2 for name, is_on in sizes.items() if is_on}
 
 
 def load(pair, folder, seed=0, is_plain=False):

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from kt_kernel.sft import get_kt_named_trainable_params
 from peft import LoraConfig, get_peft_model
-from recipe import ALPHA, BATCH, EPSILON, LEARNING_RATE, MAX_NORM, RANK, STEPS, batches
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+from recipe import ALPHA, BATCH, EPSILON, LEARNING_RATE, MAX_NORM, RANK, STEPS, batches
 
 weights, mode, source = sys.argv[1:]
 
@@ -61,8 +62,12 @@ def train(output, checkpoint=None):
     if mode == "lora":
         targets = ["q_a_proj" if weights == "mxfp4" else "q_proj"]
         model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets))
+    else:  # kt-kernel holds a router under two names, and `save_pretrained` refuses that unless it is told
+        for wrapper in model._kt_wrappers:
+            wrapper._tied_weights_keys = {"_original_router.weight": "gate.weight"}
     recorder = Recorder()
-    rows = [{"input_ids": row, "labels": row} for row in batches().flatten(0, 1)]
+    # Their Trainer would count the first label, which no token predicts.
+    rows = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in batches().flatten(0, 1).tolist()]
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[recorder])
     trainer.train(checkpoint)
     trainer.save_model()

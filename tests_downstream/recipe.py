@@ -1,6 +1,7 @@
 """The job that kt-kernel is given, and the same job in one process of plain PyTorch."""
 
 import torch
+
 from checkpoints import VOCAB
 
 STEPS, BATCH, LENGTH = 4, 4, 16

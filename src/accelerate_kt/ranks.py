@@ -31,6 +31,12 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def from_rank_0(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, group=self.group)
+        return box[0]
+
     @contextmanager
     def failing_together(self, alike: bool = False) -> Iterator[None]:
         """An error in the block, which must hold no collective, is raised on every rank.

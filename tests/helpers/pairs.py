@@ -32,7 +32,6 @@ WORDS = {
     "tensor": "tensor parallel",
     "bf16": "bf16",
     "fp16": "fp16",
-    "offload": "cpu_offload",
 }
 
 _TWICE = "Both would split the experts."
@@ -42,6 +41,7 @@ REFUSED = {
     ("full_experts", "tensor"): _TWICE,
     ("ignored", "tensor"): _TOO_LATE,
     ("plan", "tensor"): _TOO_LATE,
+    ("qlora", "tensor"): "Transformers shards the packed bytes, and loses their scales.",
     ("context", "tensor"): _TOO_LATE,
     ("bf16", "fp16"): "A job has one precision. An fp16 FSDP policy under bf16 would train without loss scaling.",
 }

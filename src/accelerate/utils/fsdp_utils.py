@@ -115,7 +115,7 @@ def _for_model(action: str) -> Patch:
         from accelerate_kt.fsdp2 import save_load
 
         if len(args) == 7 and isinstance(args[6], Iterable):  # the earlier fork had the names where `use_dcp` is now
-            args, excluded_parameter_names = args[:6], args[6]
+            excluded_parameter_names, args = args[6], args[:6]
         return getattr(save_load, f"{action}_model")(_call(original, args, kwargs), excluded_parameter_names)
 
     return patch

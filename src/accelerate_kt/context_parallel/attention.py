@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_kt.context_parallel.split import Split, replaced
+from accelerate_kt.context_parallel.split import Split
+from accelerate_kt.overriding import overridden
 
 local_attention = F.scaled_dot_product_attention
 
@@ -108,4 +109,4 @@ def _on_ring(split: Split, query: Tensor, key: Tensor, value: Tensor, **options:
 
 
 def attention_replaced(function: Any = attention) -> Any:
-    return replaced(F, "scaled_dot_product_attention", function)
+    return overridden(F, scaled_dot_product_attention=function)

@@ -16,8 +16,9 @@ from accelerate_kt.context_parallel import models
 from accelerate_kt.context_parallel.arguments import complete_arguments, complete_loss
 from accelerate_kt.context_parallel.attention import attention_replaced
 from accelerate_kt.context_parallel.losses import whole_sequence_losses
-from accelerate_kt.context_parallel.split import Buffer, Split, activated, raise_first, share
+from accelerate_kt.context_parallel.split import Buffer, Split, activated, raise_first
 from accelerate_kt.context_parallel.trial import require_tokenwise
+from accelerate_kt.ranks import Ranks
 
 _tried: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -96,7 +97,7 @@ def _length_fault(buffers: list[Buffer], length: int, filled: int, size: int, is
 
 def _require_same_batch(mesh: Any, buffers: list[Buffer], fault: str | None) -> None:
     leader = dist.get_global_rank(mesh.get_group(), 0)
-    replies = share((fault, leader, [_fingerprint(buffer.whole) for buffer in buffers]))
+    replies = Ranks().share((fault, leader, [_fingerprint(buffer.whole) for buffer in buffers]))
     raise_first(reply[0] for reply in replies)
     for rank, (_, leader, fingerprints) in enumerate(replies):
         if fingerprints != replies[leader][2]:

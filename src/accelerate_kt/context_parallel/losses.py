@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accelerate_kt.context_parallel.models import transformers_models
-from accelerate_kt.context_parallel.split import IGNORED_LABEL, Split, replaced
+from accelerate_kt.context_parallel.split import IGNORED_LABEL, Split
+from accelerate_kt.overriding import overridden
 
 _ROUTER_LOSS = "load_balancing_loss_func"
 _MIXTRAL = "transformers.models.mixtral.modeling_mixtral"  # TRL takes the function from here for every family
@@ -32,11 +33,11 @@ def whole_sequence_losses(models: Iterable[nn.Module]) -> Iterator[None]:
         families.add(importlib.import_module(_MIXTRAL).__name__)
     with ExitStack() as stack:
         for name in ("cross_entropy", "nll_loss"):
-            stack.enter_context(replaced(F, name, _mean_over_whole_sequence(getattr(F, name))))
+            stack.enter_context(overridden(F, **{name: _mean_over_whole_sequence(getattr(F, name))}))
         for family in map(sys.modules.get, families):
             function = getattr(family, _ROUTER_LOSS, None)
             if function and {"gate_logits", "attention_mask"} <= inspect.signature(function).parameters.keys():
-                stack.enter_context(replaced(family, _ROUTER_LOSS, _router_loss_over_whole_sequence(function)))
+                stack.enter_context(overridden(family, **{_ROUTER_LOSS: _router_loss_over_whole_sequence(function)}))
         yield
 
 

@@ -9,6 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accelerate_kt.overriding import overridden
+from accelerate_kt.ranks import Ranks
+
 IGNORED_LABEL = -100
 
 
@@ -79,28 +82,12 @@ class Split:
 
     def refuse_together(self, fault: str | None) -> None:
         """For faults that depend on the batch, which other ranks may not see."""
-        raise_first(share(fault))
-
-
-def share(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+        raise_first(Ranks().share(fault))
 
 
 def raise_first(faults: Iterable[str | None]) -> None:
     for fault in filter(None, faults):
         raise ValueError(fault)
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    old = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, old)
 
 
 @contextmanager
@@ -110,7 +97,7 @@ def activated(split: Split) -> Iterator[None]:
     for buffer in split.buffers:
         buffer.tensor.data = split.take(buffer.whole, buffer.dim, buffer.fill)
     try:
-        with replaced(Split, "active", split):
+        with overridden(Split, active=split):
             yield
     finally:
         for buffer, data in zip(split.buffers, before, strict=True):

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accelerate_kt.context_parallel.attention import attention_replaced, checked_causality, local_attention
 from accelerate_kt.context_parallel.models import by_name, core_of, is_from_transformers
-from accelerate_kt.context_parallel.split import Buffer, Split, activated, replaced
+from accelerate_kt.context_parallel.split import Buffer, Split, activated
+from accelerate_kt.overriding import overridden
 
 _MOST_TOKENS = 12
 
@@ -43,7 +44,7 @@ def require_tokenwise(split: Split, model: nn.Module, args: tuple[Any, ...], kwa
     name = type(core_of(model)).__name__
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         for module in model.modules():
-            stack.enter_context(replaced(module, "training", False))
+            stack.enter_context(overridden(module, training=False))
             if _spans_tokens(module):
                 stack.callback(module.register_forward_pre_hook(_refuse_layer).remove)
         try:
@@ -91,7 +92,7 @@ def _change_when_split(split: Split, model: nn.Module, args: Any, kwargs: dict[s
         whole.calls.append((query, key, value, local_attention(query, key, value, *others, **options)))
         return whole.calls[-1][-1].clone()
 
-    run(Split(buffers, torch.arange(length), length, 1), recording, whole, replaced(Split, "active", None))
+    run(Split(buffers, torch.arange(length), length, 1), recording, whole, overridden(Split, active=None))
 
     runs: dict[int, _Run] = {}
     sums: list[Tensor] = []

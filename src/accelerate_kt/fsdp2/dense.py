@@ -15,12 +15,14 @@ from accelerate_kt.fsdp2.backports import older_release_fixes
 from accelerate_kt.fsdp2.cpu import cpu_mesh
 from accelerate_kt.fsdp2.ignored import find_ignored
 from accelerate_kt.fsdp2.plan import Unit, plan_for, require_applicable, units_of
-from accelerate_kt.fsdp2.presharded import adopt, is_sharded, sharded_by_transformers
+from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
 from accelerate_kt.fsdp2.rank_local import find_rank_local, is_rank_local, mark_rank_local
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.same_start import starting_from_rank_0
-from accelerate_kt.fsdp2.settings import ignored_entries, overridden
+from accelerate_kt.fsdp2.settings import ignored_entries
+from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.log import announce
+from accelerate_kt.overriding import overridden
 from accelerate_kt.quantized.fsdp2 import quantized_weights
 from accelerate_kt.ranks import Ranks
 
@@ -67,7 +69,7 @@ def _shard(
                 model = _shard_in_units(upstream, accelerator, model)
 
     if replicas := [p for p in dict.fromkeys(slot.parameter for slot in whole) if not is_rank_local(p)]:
-        GradientAverage(model, replicas, syncing=getattr(model, "_orig_mod", model))
+        GradientAverage(model, replicas, syncing=root_unit(model))
     dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
     if dtype in (torch.bfloat16, torch.float16) and any(slot.parameter.dtype != dtype for slot in whole):
         run_under_autocast(model, accelerator.device, dtype)

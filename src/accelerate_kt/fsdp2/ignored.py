@@ -8,9 +8,10 @@ from typing import Any
 from accelerate import PartialState
 from torch import nn
 
-from accelerate_kt.fsdp2.settings import ignored_entries, overridden
+from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.log import announce
 from accelerate_kt.names import every_path, nearest_names, spellings
+from accelerate_kt.overriding import overridden
 
 
 def find_ignored(entries: Iterable[re.Pattern[str] | nn.Module], model: nn.Module) -> list[nn.Module]:

@@ -44,7 +44,7 @@ def following_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> I
     """Around sharding: afterwards the optimizers hold the new parameters, and any other one refuses to step."""
     places = _places_in(model)
     # They let go meanwhile. FSDP2 moves a parameter to the GPU to shard it, and they would keep it whole there.
-    held = [
+    held: list[Any] = [
         (optimizer, group["params"], index, *places[old], optimizer.state.pop(old, {}))
         for optimizer in optimizers
         for group in optimizer.param_groups

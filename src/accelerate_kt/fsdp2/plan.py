@@ -77,7 +77,8 @@ def require_applicable(plugin: Any, model: nn.Module) -> None:
 
 def units_of(plan: dict[str, str], model: nn.Module) -> list[Unit]:
     """In an order that `fully_shard` accepts. Empty if the model's own plan misses its layers."""
-    modules, styles, missed = every_path(model), {}, []
+    modules, missed = every_path(model), []
+    styles: dict[nn.Module, str] = {}
     for entry in sorted(plan, key=lambda entry: "*" not in entry):  # so that `layers.0` overrides `layers.*`
         paths = _matches(entry, modules)
         missed += [] if paths else [entry]

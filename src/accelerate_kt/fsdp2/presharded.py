@@ -13,13 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.settings import ignored_entries
+from accelerate_kt.fsdp2.units import managed_parameters
+from accelerate_kt.quantized.find import four_bit_layers
 from accelerate_kt.ranks import Ranks
 
 _ADOPTED = "_kt_adopted"
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return isinstance(model, FSDPModule) or isinstance(getattr(model, "_orig_mod", None), FSDPModule)
 
 
 def sharded_by_transformers(model: nn.Module) -> Any:
@@ -45,10 +43,14 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
     if _ADOPTED in vars(inner):
         return model
     with Ranks().failing_together():
+        require_unquantised(inner)
         _require_applicable(accelerator, inner)
     vars(inner)[_ADOPTED] = True
     if plugin.activation_checkpointing and not any(hasattr(m, "_checkpoint_wrapped_module") for m in inner.modules()):
         fsdp2_apply_ac(accelerator, inner)
+    if accelerator.device.type == "cpu":  # only an accelerator's driver can pin what is offloaded
+        for managed in managed_parameters(inner):
+            managed.pin_memory = False
     if not plugin.reshard_after_forward:
         inner.set_reshard_after_forward(False)
     dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
@@ -60,6 +62,19 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
             dist.broadcast(parameter.detach(), 0)
         GradientAverage(model, added, syncing=inner)
     return model
+
+
+def require_unquantised(model: nn.Module) -> None:
+    """Transformers shards packed bytes as if they were the weight, and loses their scales."""
+    if (inner := sharded_by_transformers(model)) and four_bit_layers(inner):
+        raise ValueError(
+            f"Transformers has already sharded this model{_how(inner)}, which a quantised model cannot train under. "
+            "Load it without `distributed_config`, and let `prepare` shard it with FSDP2."
+        )
+
+
+def _how(model: Any) -> str:
+    return " with tensor parallelism" if (model.config.distributed_config.tp_size or 1) > 1 else ""
 
 
 def _require_applicable(accelerator: Any, model: Any) -> None:
@@ -84,10 +99,10 @@ def _require_applicable(accelerator: Any, model: Any) -> None:
         not in (1, getattr(loaded, "dp_replicate_size", 1)),
     }
     if named := [name for name, is_asked in refused.items() if is_asked]:
-        how = " with tensor parallelism" if (loaded.tp_size or 1) > 1 else ""
         raise ValueError(
-            f"Transformers has already sharded this model{how}, so {' and '.join(named)} cannot be applied to it. Load "
-            "it without `distributed_config`, or remove that from the FSDP settings and choose in `DistributedConfig`."
+            f"Transformers has already sharded this model{_how(model)}, so {' and '.join(named)} cannot be applied to "
+            "it. Load it without `distributed_config`, or remove that from the FSDP settings and choose in "
+            "`DistributedConfig`."
         )
     if (loaded.tp_size or 1) != getattr(parallelism, "tp_size", 1):
         raise ValueError(

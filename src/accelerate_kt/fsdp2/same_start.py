@@ -46,8 +46,10 @@ def starting_from_rank_0(
         _Spec(tied, t.shape, torch.float32 if has_masters and t.requires_grad else t.dtype, isinstance(t, nn.Parameter))
         for t, tied in names.items()
     ]
-    specs = _agreed(ranks.share(specs)[0], held, ranks)
-    originals = [held[spec.names[0]].detach() if ranks.rank == 0 else _make_room(model, spec) for spec in specs]
+    specs = _agreed(ranks.from_rank_0(specs), held, ranks)
+    originals = [held[spec.names[0]].detach() if ranks.rank == 0 else None for spec in specs]
+    for spec in specs if ranks.rank else ():
+        _make_room(model, spec)
     del held, names
     yield
     for spec in specs:
@@ -135,4 +137,4 @@ def _fingerprint(tensor: Tensor, may_be_placeholder: bool) -> tuple[torch.Size, 
     if tensor.is_meta:
         return None
     raw = tensor.data.cpu().contiguous().view(-1).view(torch.uint8)
-    return None if may_be_placeholder and not raw.any() else (tensor.shape, zlib.crc32(raw.numpy()))
+    return None if may_be_placeholder and not raw.any() else (tensor.shape, zlib.crc32(raw.numpy().data))

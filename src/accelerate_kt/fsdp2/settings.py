@@ -4,8 +4,7 @@ import ast
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -24,17 +23,6 @@ def complete_plugin(plugin: Any, fsdp_plan: Any, was_given_policy: bool) -> None
         raise ValueError("`fsdp_plan` needs FSDP2. Set `fsdp_version` to 2.")
     # Upstream stores None both for NO_WRAP and for no choice at all.
     plugin._chose_no_wrap = was_given_policy and plugin.auto_wrap_policy is None
-
-
-@contextmanager
-def overridden(plugin: Any, **values: Any) -> Iterator[None]:
-    """Show upstream other settings for a while."""
-    given = {name: getattr(plugin, name) for name in values}
-    vars(plugin).update(values)
-    try:
-        yield
-    finally:
-        vars(plugin).update(given)
 
 
 def ignored_entries(plugin: Any) -> list[re.Pattern[str] | nn.Module]:

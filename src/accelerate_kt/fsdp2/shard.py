@@ -13,7 +13,7 @@ from accelerate_kt.experts.placement import give_fp32_masters, hidden
 from accelerate_kt.experts.ranks import HostRanks, host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
-from accelerate_kt.fsdp2.presharded import is_sharded
+from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.integrations.save_pretrained import gather_before_saving
 from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
 
@@ -69,7 +69,7 @@ def _order_exchanges(model: nn.Module) -> None:
 
 def _behave_as_under_ddp(model: nn.Module) -> None:
     """KT puts scripts on FSDP2 that were not written for it."""
-    root: Any = getattr(model, "_orig_mod", model)
+    root = root_unit(model)
     if hasattr(root, "generate"):
         register_fsdp_forward_method(root, "generate")
     # Otherwise ranks that skip different parameters of one size add up each other's gradients.
@@ -77,7 +77,7 @@ def _behave_as_under_ddp(model: nn.Module) -> None:
         root.set_reduce_scatter_unused_params(True)
     # After a forward pass `parameters()` gives some gathered copies, and the real gradients would pile up.
     sharded = nn.ParameterList(model.parameters())
-    for module in {model, root}:
+    for module in {model, getattr(model, "_orig_mod", model)}:
         vars(module)["zero_grad"] = sharded.zero_grad
 
 

@@ -15,7 +15,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from accelerate_kt.context_parallel.context import split_buffers
 from accelerate_kt.context_parallel.models import core_of, is_from_transformers, parameters_of
-from accelerate_kt.context_parallel.split import IGNORED_LABEL, Buffer, Split, replaced, shifted
+from accelerate_kt.context_parallel.split import IGNORED_LABEL, Buffer, Split, shifted
+from accelerate_kt.overriding import overridden
 from accelerate_kt.patching.patch import apply, around, patches_in
 
 Original = Callable[..., Any]
@@ -80,7 +81,7 @@ def _context(trainer: Trainer, buffers: list[Buffer], inputs: Any) -> Iterator[N
         if trainer.label_smoother is not None:
             targets = inputs.get("shift_labels" if _predicts_next_token(trainer.model) else "labels")
             smoother = functools.partial(_smooth, trainer.label_smoother, split, targets)
-            stack.enter_context(replaced(trainer, "label_smoother", smoother))
+            stack.enter_context(overridden(trainer, label_smoother=smoother))
         if (splits := vars(trainer).get("_prediction_splits")) is not None:
             splits.append(split)
         yield
@@ -132,7 +133,7 @@ def prediction_step(original: Original, self: Trainer, *args: Any, **kwargs: Any
 def evaluation_loop(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> Any:
     if not _splits(self):
         return original(self, *args, **kwargs)
-    with replaced(self, "gather_function", functools.partial(_gather_samples, self)):
+    with overridden(self, gather_function=functools.partial(_gather_samples, self)):
         return original(self, *args, **kwargs)
 
 

@@ -84,7 +84,7 @@ def _torch_shards_integers() -> bool:
 def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
     """Whole parameters for one of PEFT's layers. What it writes to the 4-bit layer goes back into the shards."""
     adapter.state_dict()  # FSDP2 puts the shards back, if a forward pass has left gathered copies
-    shards = {
+    shards: dict[tuple[nn.Module, str], Any] = {
         (module, name): parameter
         for module in adapter.modules()
         for name, parameter in module.named_parameters(recurse=False)

@@ -4,20 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+from accelerate_kt.fsdp2.units import managed_parameters
 
 
 def gather_verbatim(model: nn.Module, parameters: list[Tensor]) -> None:
     wanted = set(map(id, parameters))
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in filter(None, groups):
-                for managed in group.fsdp_params:
-                    if id(managed.sharded_param) in wanted:
-                        managed.__class__ = _Verbatim
+    for managed in managed_parameters(model):
+        if id(managed.sharded_param) in wanted:
+            managed.__class__ = _Verbatim
 
 
 class _Verbatim(FSDPParam):

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from accelerate_kt.log import announce
 from accelerate_kt.quantized.find import four_bit_layers
 from accelerate_kt.quantized.repacking import keep_trainable_layout
+from accelerate_kt.ranks import Ranks
 
 
 def prepare_4bit_layers(model: nn.Module, is_sharded: bool = False) -> None:
@@ -46,7 +46,9 @@ def quantise_or_make_room(layers: dict[str, Any], device: torch.device) -> None:
             layer.weight.to(device)  # in place
         layer.quant_state = layer.weight.quant_state
     weights = {name: layer.weight for name, layer in layers.items()}
-    forms = from_rank_0({name: None if w.is_meta else (w.shape, w.dtype) for name, w in weights.items()})
+    forms: dict[str, Any] = Ranks().from_rank_0(
+        {name: None if w.is_meta else (w.shape, w.dtype) for name, w in weights.items()}
+    )
     if missing := [name for name, form in forms.items() if form is None]:
         raise ValueError(f"Rank 0 has not loaded the weight of `{missing[0]}`. Load the model there before `prepare`.")
     for name, layer in layers.items():
@@ -57,8 +59,8 @@ def quantise_or_make_room(layers: dict[str, Any], device: torch.device) -> None:
 
 def take_scales_of_rank_0(layer: Any, device: torch.device) -> None:
     """The backend broadcasts the bytes, and they mean nothing beside other scales. Collective."""
-    own = None if layer.quant_state is None else scales_of(layer.quant_state)
-    layer.quant_state = state_from(from_rank_0(own), device)
+    own: Any = None if layer.quant_state is None else scales_of(layer.quant_state)
+    layer.quant_state = state_from(Ranks().from_rank_0(own), device)
 
 
 def make_4bit(layer: Any) -> None:
@@ -87,12 +89,6 @@ def state_from(scales: dict[str, Tensor], device: torch.device) -> Any:
     from bitsandbytes.functional import QuantState
 
     return QuantState.from_dict({name: value.clone() for name, value in scales.items()}, device)
-
-
-def from_rank_0(value: Any) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box, 0)
-    return box[0]
 
 
 def keep_bias_in_place(layer: Any) -> None:

@@ -9,8 +9,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from accelerate_kt.patching.patch import apply, around
 
 _MODULE = "bitsandbytes.nn.modules"
@@ -19,21 +17,7 @@ _UNTIL = "bitsandbytes undoes its repacking exactly."
 
 
 @functools.cache
-def watch_for_4bit_layers() -> None:
-    """A model may be evaluated before Accelerate sees it, and importing bitsandbytes here would take seconds."""
-
-    def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if type(parameter).__module__ == _MODULE:
-            _make_reversible()
-
-    if _MODULE in sys.modules:
-        _make_reversible()
-    else:
-        nn.modules.module.register_module_parameter_registration_hook(on_parameter)
-
-
-@functools.cache
-def _make_reversible() -> None:
+def make_reversible() -> None:
     if hasattr(sys.modules[_MODULE], _UNDO):
         apply([repack, undo], aliases_in=_MODULE)
 

@@ -10,7 +10,8 @@ from accelerate.utils import fsdp2_canonicalize_names
 from torch import nn
 
 from accelerate_kt.quantized.find import four_bit_layers
-from accelerate_kt.quantized.layers import from_rank_0, scales_of, state_from
+from accelerate_kt.quantized.layers import scales_of, state_from
+from accelerate_kt.ranks import Ranks
 
 _SCALE = re.compile(r"(.*weight)\.((?:nested_)?(?:absmax|quant_map)|quant_state\.bitsandbytes__\w+)")
 # One entry is JSON, whose length follows the digits of a mean. A sharded checkpoint loads only into the same shapes.
@@ -40,7 +41,7 @@ def _load_scales(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
     key = f"{prefix}weight"
     scales = {name.removeprefix(f"{key}."): state.pop(name) for name in list(state) if name.startswith(f"{key}.")}
     # When torch broadcasts a state dict, it leaves out whatever is neither a parameter nor a buffer.
-    if key in state and (scales := from_rank_0({name: value.cpu() for name, value in scales.items()})):
+    if key in state and (scales := Ranks().from_rank_0({name: value.cpu() for name, value in scales.items()})):
         layer.quant_state.__dict__ = vars(state_from(scales, layer.quant_state.absmax.device))
 
 

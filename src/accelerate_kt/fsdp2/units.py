@@ -1,0 +1,26 @@
+"""Reading a sharded model's FSDP2 units."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+
+def root_unit(model: nn.Module) -> Any:
+    """Or None. Of a compiled model it is the wrapper or the model inside, whichever was sharded."""
+    return next((each for each in (model, getattr(model, "_orig_mod", None)) if isinstance(each, FSDPModule)), None)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return root_unit(model) is not None
+
+
+def managed_parameters(model: nn.Module) -> Iterator[Any]:
+    """torch's private record of each sharded parameter."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            for group in filter(None, groups):
+                yield from group.fsdp_params

@@ -4,9 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests run more processes than there are cores, so an idle thread must not spin.
 test test-%: export OMP_WAIT_POLICY = PASSIVE
+# On some CPUs, importing bitsandbytes would fetch a kernel from the Hub.
+test test-%: export HF_HUB_OFFLINE = 1
 
-.PHONY: demo test test-pairs test-families test-xla test-deepspeed lint docs benchmark benchmark-collectives
-.PHONY: conformance conformance-quick test-tags test-installs rebase
+.PHONY: demo test test-pairs test-families test-xla test-deepspeed test-downstream lint docs
+.PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -25,6 +27,10 @@ test-xla: .venv-xla/.ready
 
 test-deepspeed: .venv-deepspeed/.ready
 	.venv-deepspeed/bin/python -m pytest tests_deepspeed $(ARGS)
+
+test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready
+	.venv-downstream/bin/python -m pytest tests_downstream/test_kt_stack.py $(ARGS)
+	.venv-llama-factory/bin/python -m pytest tests_downstream/test_llama_factory.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -55,6 +61,11 @@ benchmark: $(VENV)/.ready
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
 	$(BIN)/python benchmarks/loss_curve.py
 
+benchmark-sharding: .venv-deepspeed/.ready
+	$(BIN)/python benchmarks/plan_memory.py
+	$(BIN)/python benchmarks/qlora_memory.py
+	. .venv-deepspeed/bin/activate && TORCH_EXTENSIONS_DIR=$$VIRTUAL_ENV/extensions python benchmarks/qlora_memory.py --backend zero3
+
 benchmark-collectives: .venv-xla/.ready
 	.venv-xla/bin/python benchmarks/collectives.py $(ARGS)
 
@@ -69,4 +80,12 @@ $(VENV)/.ready: setup.py setup.cfg constraints.txt
 
 .venv-deepspeed/.ready: tests_deepspeed/build_env.sh $(VENV)/.ready
 	tests_deepspeed/build_env.sh $(BIN)/python
+	touch $@
+
+.venv-downstream/.ready: tests_downstream/build_env.sh $(VENV)/.ready
+	tests_downstream/build_env.sh kt $(VENV)
+	touch $@
+
+.venv-llama-factory/.ready: tests_downstream/build_env.sh $(VENV)/.ready
+	tests_downstream/build_env.sh llama-factory $(VENV)
 	touch $@

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 base="$2/bin/python"
 
 site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-install() { "$base" -m pip --python "$prefix/bin/python" install --quiet --no-compile "$@"; }
+install() { "$base" -m pip --python "$prefix/bin/python" install --quiet "$@"; }
 create() {
     prefix=$1
     rm -rf "$prefix"
@@ -30,5 +30,7 @@ else
     create .venv-llama-factory
     echo "import site; site.addsitedir('$theirs')" > "$ours/base_environment.pth"
     install omegaconf
-    install --no-deps llamafactory==0.9.5 trl==0.24.0 torchaudio
+    install --no-deps llamafactory==0.9.5 trl==0.24.0 torchaudio==2.11.1
+    # LLaMA-Factory imports it even for text. Its binaries are optional, and load only beside a CUDA build of torch.
+    rm "$ours"/torchaudio/lib/*.so
 fi

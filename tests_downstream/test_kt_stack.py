@@ -9,7 +9,7 @@ from accelerate.utils import KT_KERNEL_AVAILABLE, is_peft_available
 from safetensors.torch import load_file
 
 import checkpoints
-from helpers.commands import launch
+from helpers.commands import launch, run
 from recipe import train_plain
 
 JOB = Path(__file__).with_name("kernel_job.py")
@@ -39,7 +39,6 @@ def test_trains_saves_and_resumes(tmp_path, weights, mode, processes):
     for name, start in whole["start"].items():
         # bf16 sends a few tokens to other experts, and rounds the weights themselves at every step.
         allowed = 0.25 * (end[name] - start).norm() + 2**-8 * end[name].norm()
-        print(name, (whole["end"][name] - end[name]).norm() / allowed)
         assert (whole["end"][name] - end[name]).norm() < allowed, name
 
 

@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import os
 import sys
 
@@ -9,6 +10,7 @@ from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+multiprocessing.set_forkserver_preload(["accelerate", "transformers.trainer", "peft"])  # once, not in each rank
 
 
 @pytest.fixture(autouse=True)

@@ -193,6 +193,8 @@ def misuse(kind):
         elif kind == "shift inside":
             logits = model(batch["input_ids"]).logits
             F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum")
+        elif kind == "Transformers' shift inside":
+            model.loss_function(model(batch["input_ids"]).logits, batch["input_ids"], VOCAB)
         elif kind == "unprepared model":
             make_model()(**batch)
         elif kind == "two masks":
@@ -210,6 +212,7 @@ MISUSES = {
     "local positions": "`position_ids`",
     "labels changed": "`labels`",
     "shift inside": "Shift them before",
+    "Transformers' shift inside": "Shift them before",
     "unprepared model": "outside a prepared model",
     "two masks": "its own block",
 }
@@ -218,6 +221,20 @@ MISUSES = {
 @pytest.mark.parametrize("kind", MISUSES)
 def test_a_loop_that_would_train_the_wrong_thing_is_refused(ranks, kind):
     assert_refused(ranks(2).run(refusal, misuse, kind), MISUSES[kind])
+
+
+def first_step_under_autocast():
+    accelerator, batch = make_accelerator(), make_batch(0)
+    model = accelerator.prepare(make_model().train())
+    with split(accelerator, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+    return [name for name, parameter in model.named_parameters() if parameter.grad is None]
+
+
+def test_the_trial_leaves_nothing_in_the_cache_of_autocast(ranks):
+    assert ranks(2).run(first_step_under_autocast) == [[], []]
 
 
 class Stream(IterableDataset):

@@ -1,16 +1,20 @@
 """FSDP2 over gloo, with KT off."""
 
+import dataclasses
 import os
 
 import pytest
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from helpers.models import build
 from helpers.training import (
     assert_matches,
+    make_accelerator,
+    make_optimizer,
     prepared,
     relative_error,
     train,
@@ -34,6 +38,41 @@ DENSE = {"kind": "dense"}
 )
 def test_ranks_with_different_seeds_train_rank_0s_model(ranks, kind, options):
     assert_matches(ranks(2).run(train, {"kind": kind}, kt=False, **options), train_plain(build(kind)))
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+@dataclasses.dataclass
+class ExtendedPlugin(FullyShardedDataParallelPlugin):
+    note: str = ""
+
+
+def load_on_rank_0(ignored):
+    plugin = ExtendedPlugin(fsdp_version=2, cpu_ram_efficient_loading=True, ignored_modules=ignored)
+    accelerator, model = Accelerator(fsdp_plugin=plugin), build(**DENSE)
+    model.model.layers[0].mlp.up_proj.weight = Marked(model.model.layers[0].mlp.up_proj.weight.data)
+    for parameter in model.parameters() if accelerator.process_index else ():
+        parameter.data.zero_()
+    return train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
+
+
+@pytest.mark.parametrize("ignored", [None, "model.norm"])
+def test_a_subclass_of_parameter_is_loaded_from_rank_0_too(ranks, ignored):
+    assert_matches(ranks(2).run(load_on_rank_0, ignored), train_plain(build(**DENSE)))
+
+
+def share_with_a_teacher():
+    student = build(**DENSE)
+    teachers = student.model.embed_tokens.weight
+    make_accelerator(kt=False).prepare(student)
+    return teachers.detach()
+
+
+def test_a_parameter_that_another_model_shares_keeps_its_values(ranks):
+    for weight in ranks(2).run(share_with_a_teacher):
+        assert weight.equal(build(**DENSE).model.embed_tokens.weight)
 
 
 def shard_as_under_torchrun(forces_cpu):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
@@ -260,6 +260,18 @@ def test_mixed_precision_reaches_a_model_that_transformers_sharded(ranks, checkp
     assert 1e-4 < relative_error(record.grads, train_plain(build("dense")).grads) < 0.05
 
 
+def add_adapters_under_tensor_parallelism(folder):
+    accelerator = make_accelerator(kt=False, parallelism_config=ParallelismConfig(tp_size=2, dp_shard_size=2))
+    split = DistributedConfig(tp_size=2, fsdp_size=2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=split)
+    with pytest.raises(ValueError, match=r"tensor parallelism.*lora_A.* was added"):
+        accelerator.prepare(with_lora(model, "dense"))
+
+
+def test_adapters_that_would_not_be_averaged_are_refused(ranks, checkpoint):
+    ranks(4).run(add_adapters_under_tensor_parallelism, checkpoint)
+
+
 def ask_too_late(folder, fsdp):
     accelerator, model = make_accelerator(kt=False, fsdp=fsdp), load_sharded(folder)
     for prepare in (accelerator.prepare, accelerator.prepare_model):  # Trainer calls the second
@@ -288,17 +300,15 @@ class RewardModel(nn.Module):
         self.body, self.score = build("qwen").model, nn.Linear(16, 1)
 
     def forward(self, input_ids, labels):
-        return {"loss": self.score(self.body(input_ids).last_hidden_state).square().mean()}
+        states = self.body(inputs_embeds=self.body.embed_tokens.weight[input_ids]).last_hidden_state
+        return {"loss": self.score(states).square().mean()}
 
 
 def shard_reward_model():
-    return layout(planning().prepare(RewardModel()))[0]
+    model = planning().prepare(RewardModel())
+    model(batch(0), None)["loss"].backward()
+    return layout(model)[0]
 
 
-def test_the_plan_of_an_inner_model_is_used(ranks):
-    assert ranks(2).run(shard_reward_model)[0] == [
-        ["body.embed_tokens"],
-        ["body.layers.0"],
-        ["body.layers.1"],
-        ["body.norm"],
-    ]
+def test_the_layers_in_the_plan_of_an_inner_model_are_used(ranks):
+    assert ranks(2).run(shard_reward_model)[0] == [["body.layers.0"], ["body.layers.1"]]

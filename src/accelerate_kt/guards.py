@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import hosted_layers
-from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, require_prepared_model, reshard
+from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, require_prepared_model
+from accelerate_kt.fsdp2.units import reshard
 
 
 def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:

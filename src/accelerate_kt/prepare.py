@@ -18,10 +18,10 @@ from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
 from accelerate_kt.experts.summary import describe
 from accelerate_kt.fsdp2.ignored import ignoring_modules
-from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model, reshard
+from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
 from accelerate_kt.fsdp2.shard import shard
-from accelerate_kt.fsdp2.units import is_sharded
+from accelerate_kt.fsdp2.units import is_sharded, reshard
 from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
 

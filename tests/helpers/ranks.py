@@ -14,7 +14,6 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 
 TIMEOUT = 120
-SLOW_IMPORTS = ["accelerate", "torch.distributed.fsdp", "transformers.trainer", "peft"]
 
 
 def free_port():
@@ -106,7 +105,6 @@ class RankPool:
 
     def _start(self):
         context, port = multiprocessing.get_context("forkserver"), free_port()
-        context.set_forkserver_preload(SLOW_IMPORTS)
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, port, theirs), daemon=True)

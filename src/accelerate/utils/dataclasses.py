@@ -21,6 +21,10 @@ kernel_available = add(
     until="Never.",
 )
 
+_SUBCLASSES = {"why": "A dataclass that extends the plugin has an `__init__` of its own.", "until": "Never."}
+no_plan = add(FullyShardedDataParallelPlugin, "fsdp_plan", None, **_SUBCLASSES)
+no_choice = add(FullyShardedDataParallelPlugin, "_chose_no_wrap", False, **_SUBCLASSES)
+
 
 @around(
     FullyShardedDataParallelPlugin,

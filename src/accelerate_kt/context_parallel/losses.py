@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accelerate_kt.context_parallel.models import transformers_models
-from accelerate_kt.context_parallel.split import IGNORED_LABEL, Split
+from accelerate_kt.context_parallel.split import IGNORED_LABEL, Split, shifted
 from accelerate_kt.overriding import overridden
 
 _ROUTER_LOSS = "load_balancing_loss_func"
@@ -68,9 +68,15 @@ def _mean_over_whole_sequence(label_loss: Callable[..., Tensor]) -> Callable[...
 
 
 def _require_shifted_before(split: Split, target: Tensor) -> None:
+    def holds(labels: Tensor) -> bool:
+        return labels.numel() == target.numel() and torch.equal(labels.flatten().to(target), target.flatten())
+
     for buffer in split.buffers:
-        rest = buffer.tensor.narrow(buffer.dim, 1, split.width - 1)
-        if rest.numel() == target.numel() and torch.equal(rest.flatten().to(target), target.flatten()):
+        is_shifted_here = holds(buffer.tensor.narrow(buffer.dim, 1, split.width - 1))
+        if buffer.dim == buffer.whole.ndim - 1 and buffer.whole.dtype == target.dtype:  # as Transformers shifts
+            is_right = holds(split.take(shifted(buffer.whole), -1, IGNORED_LABEL)) or holds(buffer.tensor)
+            is_shifted_here |= holds(shifted(buffer.tensor)) and not is_right
+        if is_shifted_here:
             raise ValueError(
                 "Labels were shifted inside the context parallel block, where a token's neighbour may be on another "
                 "rank. Shift them before the block, and list the result in `buffers`."

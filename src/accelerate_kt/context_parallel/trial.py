@@ -43,6 +43,7 @@ class _Run:
 def require_tokenwise(split: Split, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     name = type(core_of(model)).__name__
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)  # or the real call would reuse casts that have no gradient
         for module in model.modules():
             stack.enter_context(overridden(module, training=False))
             if _spans_tokens(module):

@@ -18,7 +18,7 @@ from accelerate_kt.fsdp2.plan import Unit, plan_for, require_applicable, units_o
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
 from accelerate_kt.fsdp2.rank_local import find_rank_local, is_rank_local, mark_rank_local
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
-from accelerate_kt.fsdp2.same_start import starting_from_rank_0
+from accelerate_kt.fsdp2.same_start import is_plain, starting_from_rank_0
 from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.log import announce
@@ -54,9 +54,17 @@ def _shard(
         model, unshardable | {p for module in ignored for p in module.parameters() if not is_rank_local(p)}
     )
     has_masters = accelerator.mixed_precision != "no"
-    # Under tensor parallelism ranks are meant to differ, and upstream loads from rank 0 if it is asked to.
+    # Under tensor parallelism ranks are meant to differ.
     is_split = any(isinstance(p, DTensor) for p in model.parameters()) or _uses_tensor_parallelism(accelerator)
-    overrides = {"ignored_modules": None} | ({} if is_split else {"cpu_ram_efficient_loading": False})
+    has_subclasses = not all(is_plain(p) or isinstance(p, DTensor) or is_rank_local(p) for p in model.parameters())
+    # What we do not send, upstream loads from rank 0 if it is asked to.
+    upstream_loads = plugin.cpu_ram_efficient_loading and (is_split or has_subclasses)
+    overrides = {"ignored_modules": None, "cpu_ram_efficient_loading": upstream_loads}
+    if upstream_loads and plugin.fsdp_plan:
+        raise ValueError(
+            "`fsdp_plan` cannot be combined with `cpu_ram_efficient_loading` under tensor parallelism, or for weights "
+            "of a tensor subclass, such as torchao's. Switch that loading off, or use `auto_wrap_policy`."
+        )
 
     with nullcontext() if is_split else starting_from_rank_0(accelerator, model, ignored, has_masters):
         rank_local = set(_slots_of(model, set(filter(is_rank_local, model.parameters()))))
@@ -79,6 +87,8 @@ def _shard(
 def _shard_in_units(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: Any, model: nn.Module) -> nn.Module:
     plugin = accelerator.state.fsdp_plugin
     plan = plan_for(plugin, model)
+    if plugin.cpu_ram_efficient_loading:  # which only upstream's own sharding does
+        plan = None
     if plan and (units := units_of(plan, model)):
         return _shard_by_plan(accelerator, model, units)
     if plugin.auto_wrap_policy is None and not plugin._chose_no_wrap and accelerator.num_processes > 1:

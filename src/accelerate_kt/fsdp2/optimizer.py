@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -30,13 +29,6 @@ SHARDED_BY_PREPARE = "_kt_sharded_by_prepare"  # in a model that its user sharde
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, `parameters()` gives FSDP2's gathered copies, not the optimizer's."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 @contextmanager

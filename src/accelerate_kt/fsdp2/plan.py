@@ -26,14 +26,17 @@ def plan_for(plugin: Any, model: nn.Module) -> dict[str, str] | None:
 
 
 def own_plan(model: nn.Module) -> dict[str, str] | None:
-    """A model without one, such as a reward model, may hold models that have one."""
+    """A model without one, such as a reward model, may hold models that have one. Of those only the layers count.
+
+    It may read their embedding's or head's weight without calling it, so these stay in the root, which is gathered.
+    """
     plan: dict[str, str] = {}
     covered: set[nn.Module] = set()
     for path, module in model.named_modules():
         # Not `getattr` alone: wrappers pass on the attributes of what they wrap.
         if module not in covered and ("fsdp_plan" in vars(module) or hasattr(type(module), "fsdp_plan")):
-            prefix = plain_name(path) + "."
-            plan |= {(prefix + key).lstrip("."): style for key, style in (read_plan(module.fsdp_plan) or {}).items()}
+            entries, prefix = read_plan(module.fsdp_plan) or {}, plain_name(path)
+            plan |= {f"{prefix}.{key}": style for key, style in entries.items() if "*" in key} if prefix else entries
             covered.update(module.modules())
     return plan or None
 

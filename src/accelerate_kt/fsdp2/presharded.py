@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.settings import ignored_entries
-from accelerate_kt.fsdp2.units import managed_parameters
+from accelerate_kt.fsdp2.units import managed_parameters, reshard
+from accelerate_kt.log import announce
 from accelerate_kt.quantized.find import four_bit_layers
 from accelerate_kt.ranks import Ranks
 
@@ -42,9 +43,11 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
     inner, plugin = sharded_by_transformers(model), accelerator.state.fsdp_plugin
     if _ADOPTED in vars(inner):
         return model
+    reshard(inner)
     with Ranks().failing_together():
         require_unquantised(inner)
         _require_applicable(accelerator, inner)
+        _require_averaged(model, inner)
     vars(inner)[_ADOPTED] = True
     if plugin.activation_checkpointing and not any(hasattr(m, "_checkpoint_wrapped_module") for m in inner.modules()):
         fsdp2_apply_ac(accelerator, inner)
@@ -56,6 +59,11 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
     dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
     if dtype in (torch.bfloat16, torch.float16):
         run_under_autocast(model, accelerator.device, dtype)
+        if any(p.requires_grad and p.itemsize == 2 and isinstance(p, DTensor) for p in model.parameters()):
+            announce(
+                "Transformers has sharded this model in 16 bits, so its weights get no fp32 copies, and small updates "
+                'are rounded away. Load it with `dtype="float32"` to keep them.'
+            )
     if added := [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]:  # adapters
         for parameter in added:
             parameter.data = parameter.to(accelerator.device).contiguous()
@@ -70,6 +78,18 @@ def require_unquantised(model: nn.Module) -> None:
         raise ValueError(
             f"Transformers has already sharded this model{_how(inner)}, which a quantised model cannot train under. "
             "Load it without `distributed_config`, and let `prepare` shard it with FSDP2."
+        )
+
+
+def _require_averaged(model: nn.Module, inner: nn.Module) -> None:
+    """PEFT splits some of an adapter between tensor-parallel ranks, and nothing would average that over the others."""
+    if not _how(inner):
+        return
+    managed = {each.sharded_param for each in managed_parameters(inner)}
+    if added := [name for name, p in model.named_parameters() if p.requires_grad and p not in managed]:
+        raise ValueError(
+            f"Transformers has already sharded this model{_how(inner)}, and `{added[0]}` was added afterwards, so its "
+            "gradients would not be averaged. To train adapters, load the model without `tp_size`."
         )
 
 

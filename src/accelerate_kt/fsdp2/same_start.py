@@ -39,8 +39,7 @@ def starting_from_rank_0(
     mark_rank_local(held[name] for name in own if name in held)
     names: dict[Tensor, list[str]] = {}
     for name, tensor in held.items():
-        # A subclass, such as a quantised weight, has state that a broadcast would not carry.
-        if type(tensor) in (nn.Parameter, Tensor) and not (tensor.is_meta or is_rank_local(tensor)):
+        if is_plain(tensor) and not (tensor.is_meta or is_rank_local(tensor)):
             names.setdefault(tensor, []).append(name)
     specs = [
         _Spec(tied, t.shape, torch.float32 if has_masters and t.requires_grad else t.dtype, isinstance(t, nn.Parameter))
@@ -48,12 +47,18 @@ def starting_from_rank_0(
     ]
     specs = _agreed(ranks.from_rank_0(specs), held, ranks)
     originals = [held[spec.names[0]].detach() if ranks.rank == 0 else None for spec in specs]
+    staying = {parameter for module in ignored for parameter in module.parameters()}
     for spec in specs if ranks.rank else ():
-        _make_room(model, spec)
+        _make_room(model, spec, in_place=not spec.is_parameter or held[spec.names[0]] in staying)
     del held, names
     yield
     for spec in specs:
         _fill(getattr(*_place(model, spec.names[0])), originals.pop(0), accelerator.device)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """A subclass, such as torchao's, has state that a broadcast would not carry."""
+    return type(tensor) in (nn.Parameter, Tensor)
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -79,13 +84,15 @@ def _agreed(specs: list[_Spec], held: dict[str, Tensor], ranks: Ranks) -> list[_
     return specs
 
 
-def _make_room(model: nn.Module, spec: _Spec) -> None:
+def _make_room(model: nn.Module, spec: _Spec, in_place: bool) -> None:
+    """Not in place if sharding will replace it: another model may share it, and would be left with the empty room."""
     tensor = getattr(*_place(model, spec.names[0]))
     room = torch.empty(spec.shape, dtype=spec.dtype, device="cpu" if tensor.is_meta else tensor.device)
-    if not tensor.is_meta:
+    if in_place and not tensor.is_meta:
         tensor.data = room
     elif spec.is_parameter:
-        tensor = nn.Parameter(room, tensor.requires_grad)
+        tensor, old = nn.Parameter(room, tensor.requires_grad), tensor
+        vars(tensor).update(vars(old))
     else:
         tensor = room
     for name in spec.names:

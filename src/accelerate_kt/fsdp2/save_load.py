@@ -11,9 +11,10 @@ from accelerate_kt.experts.registry import has_split_experts, kernel_wrappers
 from accelerate_kt.fsdp2 import state
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.backports import loses_adapter_shards
-from accelerate_kt.fsdp2.optimizer import parameters_of, reshard
+from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.selection import differs_by_rank, find_excluded, frozen
+from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.ranks import Ranks
 
 

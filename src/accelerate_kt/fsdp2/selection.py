@@ -9,8 +9,8 @@ from torch import nn
 from accelerate_kt.experts.registry import has_split_experts
 from accelerate_kt.fsdp2 import state
 from accelerate_kt.fsdp2.arrival import require_all_ranks
-from accelerate_kt.fsdp2.optimizer import reshard
 from accelerate_kt.fsdp2.rank_local import has_rank_local
+from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.names import checked_names, parameters_by_name
 from accelerate_kt.ranks import Ranks
 

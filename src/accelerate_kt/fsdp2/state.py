@@ -20,9 +20,10 @@ from torch.optim import Optimizer
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import has_split_experts
 from accelerate_kt.experts.shards import fill_from_main, gather_on_main, owner_of
-from accelerate_kt.fsdp2.optimizer import parameters_of, reshard
+from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
+from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.names import checked_names, printed_name
 from accelerate_kt.patching.upstream import release
 from accelerate_kt.quantized.state import without_stray_scales

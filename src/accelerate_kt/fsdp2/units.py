@@ -1,4 +1,4 @@
-"""Reading a sharded model's FSDP2 units."""
+"""A sharded model's FSDP2 units."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +14,13 @@ def root_unit(model: nn.Module) -> Any:
 
 def is_sharded(model: nn.Module) -> bool:
     return root_unit(model) is not None
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, `parameters()` gives FSDP2's gathered copies, not the optimizer's."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def managed_parameters(model: nn.Module) -> Iterator[Any]:

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.integrations.quantized_models import patch_quantized_models
-from accelerate_kt.log import announce
 from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
 from accelerate_kt.quantized.gathering import gather_verbatim
 from accelerate_kt.quantized.layers import (
+    freeze,
     keep_bias_in_place,
     make_4bit,
     prepare_4bit_layers,
@@ -44,7 +44,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
         layer.weight.__class__ = nn.Parameter
         del layer.weight.quant_state
     parameters = [getattr(*place) for place in places]
-    _freeze(parameters)
+    freeze(parameters)
     unshardable = {parameter for parameter in parameters if not _can_shard(parameter)}
     del parameters  # or the whole weights would outlive their sharding
 
@@ -62,14 +62,6 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
     keep_scales_in_state_dict(model, layers.values())
     merge_through(model, _gathered)
     patch_quantized_models()
-
-
-def _freeze(parameters: list[nn.Parameter]) -> None:
-    """Mixed precision widens whatever is trainable, and no gradient reaches these."""
-    if any(parameter.requires_grad for parameter in parameters):
-        announce("Quantised weights and their scales cannot be trained, so they are now frozen.")
-    for parameter in parameters:
-        parameter.requires_grad_(False)
 
 
 def _can_shard(parameter: nn.Parameter) -> bool:

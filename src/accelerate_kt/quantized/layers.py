@@ -39,6 +39,14 @@ def announce_unquantised_experts(model: nn.Module) -> None:
     )
 
 
+def freeze(parameters: list[nn.Parameter]) -> None:
+    """Mixed precision widens whatever is trainable, and no gradient reaches these."""
+    if any(parameter.requires_grad for parameter in parameters):
+        announce("Quantised weights and their scales cannot be trained, so they are now frozen.")
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+
+
 def quantise_or_make_room(layers: dict[str, Any], device: torch.device) -> None:
     """Pack the weights that are not packed yet. A rank that has loaded none gets room for rank 0's. Collective."""
     for layer in layers.values():

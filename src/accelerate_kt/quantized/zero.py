@@ -10,6 +10,7 @@ from torch import nn
 
 from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
 from accelerate_kt.quantized.layers import (
+    freeze,
     keep_bias_in_place,
     make_4bit,
     prepare_4bit_layers,
@@ -73,8 +74,8 @@ def as_integers(model: nn.Module) -> Iterator[None]:
     places = [place for place in coded_tensors(model) if not hasattr(getattr(*place), "ds_id")]
     tensors = [getattr(*place) for place in places]
     forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+    freeze(tensors)
     for tensor in tensors:
-        tensor.requires_grad_(False)
         tensor.data = tensor.data.reshape(-1).view(torch.uint8)
     try:
         yield

@@ -1,5 +1,6 @@
 """What transformers-kt, peft-kt and kt-kernel call. `tests_downstream` runs those packages themselves."""
 
+import functools
 import inspect
 import sys
 
@@ -266,6 +267,11 @@ def bad_calls(accelerator, model, folder):
             {"model": model},
             [({"adapter_only": 1}, "True or False"), ({"adapter_only": True}, "disagree"), *exclusions],
         ),
+        (
+            functools.partial(utils.fsdp2_prepare_model, accelerator),
+            {"model": build("stacked")},
+            [({"rank_local_parameter_names": ["head.bias"]}, "disagree")],
+        ),
         (save_fsdp_model, where | {"output_dir": folder, "adapter_only": True}, exclusions),
         (load_fsdp_model, where | {"input_dir": folder, "adapter_only": True}, exclusions),
     ]
@@ -387,6 +393,23 @@ def test_with_kt_off_the_format_is_upstreams_and_loading_takes_both(ranks, tmp_p
     if (mode, layout) != ("lora", "FULL_STATE_DICT") or not accelerate.__version__.startswith("1.14"):  # a fault there
         ranks(2).run(move, "stock", tmp_path / "stock", mode, layout, False, 0)
         assert keys_in(tmp_path / "False") == keys_in(tmp_path / "stock")
+
+
+def load_for_evaluation(folder, layout):
+    accelerator = make_accelerator(False, {"state_dict_type": layout, "activation_checkpointing": True})
+    where = accelerator.state.fsdp_plugin, accelerator
+    save_fsdp_model(*where, accelerator.prepare(build(**DENSE_LORA)), folder, adapter_only=True)
+    accelerator.wait_for_everyone()
+    model = accelerator.prepare(build(**DENSE_LORA, seed=1).requires_grad_(False))
+    load_fsdp_model(*where, model, folder, adapter_only=True)
+    others = [name for name, _ in model.named_parameters() if "lora_" not in name]  # with checkpointing's wrappers
+    return accelerator.get_state_dict(model, excluded_parameter_names=others)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_frozen_adapter_loads(ranks, tmp_path, layout):
+    loaded, _ = ranks(2).run(load_for_evaluation, tmp_path, layout)
+    torch.testing.assert_close(loaded, trainable(build(**DENSE_LORA)), rtol=0, atol=0)
 
 
 def replace_the_sharding_function():

@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeMLP
 
 VOCAB, WIDTH, EXPERTS = 64, 128, 4
 COMMON = {
@@ -37,10 +38,26 @@ def _build(config):
     return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").bfloat16()
 
 
+def _qwen():
+    return _build(transformers.Qwen3MoeConfig(**COMMON, num_experts=EXPERTS, architectures=["Qwen3MoeForCausalLM"]))
+
+
 def bf16(folder):
-    model = _build(transformers.Qwen3MoeConfig(**COMMON, num_experts=EXPERTS))
+    model = _qwen()
     model.save_pretrained(folder)
     return model.float()
+
+
+def with_listed_experts():
+    """The bf16 model with a module for each expert, as remote code has. Only kt-kernel can run it."""
+    model = _qwen()
+    for block in (layer.mlp for layer in model.model.layers):
+        mlps = [Qwen3MoeMLP(model.config, intermediate_size=WIDTH) for _ in range(EXPERTS)]
+        for mlp, gate_up, down in zip(mlps, block.experts.gate_up_proj, block.experts.down_proj, strict=True):
+            names = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
+            mlp.load_state_dict(dict(zip(names, (*gate_up.chunk(2), down), strict=True)))
+        block.experts = torch.nn.ModuleList(mlps).bfloat16()
+    return model
 
 
 def mxfp4(folder):

@@ -4,13 +4,15 @@ import sys
 from pathlib import Path
 
 import torch
-from kt_kernel.sft import get_kt_named_trainable_params
+from kt_kernel.sft import get_kt_named_trainable_params, wrap_moe_layers_with_kt_wrapper
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
+from checkpoints import with_listed_experts
 from recipe import ALPHA, BATCH, EPSILON, LEARNING_RATE, MAX_NORM, RANK, STEPS, batches
 
-weights, mode, source = sys.argv[1:]
+weights, variant, source = sys.argv[1:]
+mode = variant.removeprefix("listed-")
 
 
 class Recorder(TrainerCallback):
@@ -23,10 +25,10 @@ class Recorder(TrainerCallback):
         self.end = self.trained(model)
 
     def trained(self, model):
-        named = [*model.named_parameters(), *get_kt_named_trainable_params(model)]
+        names = {p: name for name, p in [*get_kt_named_trainable_params(model), *model.named_parameters()]}
         return {
             name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().float().clone()
-            for name, p in named
+            for p, name in names.items()
             if p.requires_grad
         }
 
@@ -57,10 +59,14 @@ def train(output, checkpoint=None):
         disable_tqdm=True,
     )
     arguments.per_device_train_batch_size = BATCH // arguments.world_size
+    targets = ["q_a_proj" if weights == "mxfp4" else "q_proj"]
+    if variant == mode:
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    else:
+        model, targets = with_listed_experts(), [*targets, "gate_proj", "up_proj", "down_proj"]
+        model._kt_wrappers = wrap_moe_layers_with_kt_wrapper(model, kt_config | {"kt_skip_expert_loading": False})
     torch.manual_seed(1 if checkpoint else 0)  # so that a resume cannot be right by starting from the same adapters
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
     if mode == "lora":
-        targets = ["q_a_proj" if weights == "mxfp4" else "q_proj"]
         model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets))
     else:  # kt-kernel holds a router under two names, and `save_pretrained` refuses that unless it is told
         for wrapper in model._kt_wrappers:

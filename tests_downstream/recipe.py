@@ -40,6 +40,10 @@ def _weights(model, trained):
             parts = kind.removesuffix("_proj").split("_")  # gate and up, or down
             if f"{prefix}.base.down_proj" in trained:
                 weights[name] = torch.cat([trained[f"{prefix}.base.{part}_proj"] for part in parts], dim=1)
+            elif f"{prefix}.fused_lora.down_lora_a" not in trained:  # PEFT's own, for each expert
+                template = f"base_model.model.{module}.{{}}.{{}}_proj.lora_{{{{}}}}.default.weight"
+                each = [[_update(trained, template.format(e, part), "AB") for part in parts] for e in range(len(base))]
+                weights[name] = base.detach() + torch.stack([torch.cat(updates) for updates in each])
             else:
                 updates = [_update(trained, f"{prefix}.fused_lora.{part}_lora_{{}}", "ab") for part in parts]
                 weights[name] = base.detach() + torch.cat(updates, dim=1)

@@ -13,23 +13,37 @@ from helpers.commands import launch, run
 from recipe import train_plain
 
 JOB = Path(__file__).with_name("kernel_job.py")
-SHARDED = ("--use_fsdp", "--fsdp_version", 2, "--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP")
-SHARDED += ("--fsdp_state_dict_type", "FULL_STATE_DICT")
-NEEDS_BF16 = pytest.mark.avx512_bf16
+FSDP2 = ("--use_fsdp", "--fsdp_version", 2, "--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--num_processes", 2)
+FLAGS = {
+    "one process": ("--num_processes", 1),
+    "two ranks, one file": (*FSDP2, "--fsdp_state_dict_type", "FULL_STATE_DICT"),
+    "two ranks, sharded files": FSDP2,
+}
+TRAINED_IN_EXPERTS = {"lora": 12, "listed-lora": 48, "full": 6}
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+def on_bf16(mode, job):
+    return pytest.param("bf16", mode, job, marks=pytest.mark.avx512_bf16)
+
+
 @pytest.mark.parametrize(
-    ("weights", "mode"),
-    [("mxfp4", "lora"), pytest.param("bf16", "lora", marks=NEEDS_BF16), pytest.param("bf16", "full", marks=NEEDS_BF16)],
+    ("weights", "mode", "job"),
+    [
+        ("mxfp4", "lora", "one process"),
+        ("mxfp4", "lora", "two ranks, one file"),
+        on_bf16("lora", "one process"),
+        on_bf16("lora", "two ranks, sharded files"),
+        on_bf16("listed-lora", "two ranks, sharded files"),
+        on_bf16("full", "one process"),
+        on_bf16("full", "two ranks, sharded files"),
+    ],
 )
-def test_trains_saves_and_resumes(tmp_path, weights, mode, processes):
+def test_trains_saves_and_resumes(tmp_path, weights, mode, job):
     plain = getattr(checkpoints, weights)(tmp_path / "base")
-    flags = SHARDED if processes > 1 else ()
-    launch(tmp_path, *flags, "--num_processes", processes, JOB, weights, mode, tmp_path / "base")
+    launch(tmp_path, *FLAGS[job], JOB, weights, mode, tmp_path / "base")
     whole, resumed = (torch.load(tmp_path / name / "record.pt") for name in ("whole", "resumed"))
-    assert whole["is_sharded"] == (processes > 1)
-    assert sum(name.startswith("kt.") for name in whole["start"]) == (12 if mode == "lora" else 6)
+    assert whole["is_sharded"] == (job != "one process")
+    assert sum(".experts." in name for name in whole["start"]) == TRAINED_IN_EXPERTS[mode]
     torch.testing.assert_close(resumed["end"], whole["end"], rtol=0, atol=0)
     assert_saved(tmp_path / "whole", whole["end"])
 

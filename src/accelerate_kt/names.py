@@ -37,17 +37,17 @@ def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def checked_names(model: nn.Module, names: Iterable[str], argument: str) -> list[str]:
-    """Parameter names that a caller gave."""
+    """Parameter names that a caller gave, as `state_dict` spells them."""
     if isinstance(names, str | bytes) or not isinstance(names, Iterable):
         raise TypeError(f"`{argument}` must be a list of names, not {type(names).__name__}.")
     names, known = list(names), parameters_by_name(model)
     for name in names:
         if not isinstance(name, str) or not name:
             raise TypeError(f"`{argument}` must hold non-empty strings, not {name!r}.")
-        if name not in known:
+        if printed_name(name) not in known:
             nearest = difflib.get_close_matches(name, known, cutoff=0)
             raise ValueError(f"`{argument}` has the unknown parameter `{name}`. The nearest are {nearest}.")
-    return names
+    return [printed_name(name) for name in names]
 
 
 def nearest_names(pattern: str, paths: Iterable[str]) -> list[str]:

@@ -13,6 +13,7 @@ from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
 from accelerate_kt.fsdp2.settings import read_ignored
 from accelerate_kt.patching.patch import Patch, around
 from accelerate_kt.quantized.state import without_stray_scales
+from accelerate_kt.ranks import Ranks
 
 Original = Callable[..., Any]
 UNTIL_PLANS = "Upstream follows FSDP plans."
@@ -30,7 +31,7 @@ def fsdp2_prepare_model(
 ) -> nn.Module:
     from accelerate_kt.fsdp2.dense import shard_dense
 
-    if rank_local_parameter_names != ():
+    if any(Ranks().share(rank_local_parameter_names != ())):
         register_fsdp2_rank_local_parameters(accelerator, model, rank_local_parameter_names)
     return shard_dense(original, accelerator, model)
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from accelerate_kt.experts.layer import ExpertLayer
@@ -26,3 +26,9 @@ def has_split_experts(model: nn.Module) -> bool:
 def kernel_wrappers(model: nn.Module) -> list[nn.Module]:
     """The layers that transformers-kt and kt-kernel have wrapped already."""
     return [module for module in model.modules() if getattr(module, "_is_kt_moe_wrapper", False)]
+
+
+def kernel_tensors(model: nn.Module) -> list[Tensor]:
+    """Those of the experts inside these layers. Only rank 0's values count, since kt-kernel computes there."""
+    experts = [wrapper.get_submodule(str(wrapper._experts_attr)) for wrapper in kernel_wrappers(model)]
+    return [tensor for module in experts for tensor in (*module.parameters(), *module.buffers())]

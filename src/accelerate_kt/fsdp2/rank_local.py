@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accelerate_kt.experts.registry import kernel_wrappers
+from accelerate_kt.experts.registry import kernel_tensors
 from accelerate_kt.names import checked_names, parameters_by_name
 from accelerate_kt.ranks import Ranks
 
@@ -57,7 +57,4 @@ def find_rank_local(model: nn.Module) -> list[Tensor]:
                     f"The rank-local `{name}` was replaced after it was registered. Register it again before `prepare`."
                 )
             found.append(parameter)
-    for wrapper in kernel_wrappers(model):
-        experts = wrapper.get_submodule(str(wrapper._experts_attr))
-        found += [*experts.parameters(), *experts.buffers()]
-    return found
+    return [*found, *kernel_tensors(model)]

@@ -1,13 +1,14 @@
 """Upstream's FSDP save and load functions: which calls stay with upstream, and what the others store."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from torch import nn
 
-from accelerate_kt.experts.registry import has_split_experts, kernel_wrappers
+from accelerate_kt.experts.registry import has_split_experts, kernel_tensors, kernel_wrappers
 from accelerate_kt.fsdp2 import state
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.backports import loses_adapter_shards
@@ -88,10 +89,24 @@ def load_model(call: Call, names: Iterable[str]) -> Any:
         saved = {path[0] for path in specs}
         trained = {name for name, value in entries.items() if getattr(value, "requires_grad", False)}
         if _is_in_upstreams_format(call, excluded, saved, trained, set(entries)):
-            return call.upstream()
+            with _named_as_in_state_dict(model):
+                return call.upstream()
         _require_trainable_set(storage, model, saved, trained)
         entries = {name: value for name, value in entries.items() if name in saved}
     return state.load_model(storage, specs, model, entries)
+
+
+@contextmanager
+def _named_as_in_state_dict(model: nn.Module) -> Iterator[None]:
+    """PEFT looks up by name how to shard what it loads, and activation checkpointing changes the names."""
+    vars(model)["named_parameters"] = lambda *args, **kwargs: (
+        (name.replace("._checkpoint_wrapped_module", ""), parameter)
+        for name, parameter in type(model).named_parameters(model, *args, **kwargs)
+    )
+    try:
+        yield
+    finally:
+        del vars(model)["named_parameters"]
 
 
 def _is_in_upstreams_format(
@@ -99,7 +114,7 @@ def _is_in_upstreams_format(
 ) -> bool:
     """Whether upstream should read an `adapter_only` checkpoint. Either of us may have written it."""
     model: Any = call.model
-    if is_peft_model(model) and not trained <= saved:
+    if is_peft_model(model) and not (trained and trained <= saved):
         from peft import get_peft_model_state_dict
 
         if saved >= set(get_peft_model_state_dict(model, adapter_name=model.active_adapter)):
@@ -124,7 +139,7 @@ def _require_trainable_set(storage: state.Storage, model: nn.Module, saved: set[
 
 
 def _require_storable(model: nn.Module, excluded: list[nn.Parameter]) -> None:
-    if any(is_rank_local(p) and p.requires_grad for p in set(model.parameters()) - set(excluded)):
+    if any(is_rank_local(p) and p.requires_grad for p in set(model.parameters()) - {*excluded, *kernel_tensors(model)}):
         raise NotImplementedError(
             "A trainable rank-local parameter differs by rank, but a checkpoint holds one copy of it. Pass "
             "`adapter_only=True` with its name in `excluded_parameter_names`, and save it yourself on each rank."

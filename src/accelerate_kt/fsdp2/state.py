@@ -70,8 +70,12 @@ def save_model(storage: Storage, entries: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def load_model(storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, entries: dict[str, Any]) -> Any:
-    """Rank-local tensors keep their values."""
-    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor) and not is_rank_local(value)}
+    """Frozen rank-local tensors keep their values."""
+    tensors = {
+        name: value
+        for name, value in entries.items()
+        if isinstance(value, Tensor) and (value.requires_grad or not is_rank_local(value))
+    }
     with _ranks_of(model).failing_together():
         for name, tensor in tensors.items():
             spec = specs.get((name,))

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 
 from accelerate_kt.experts.attach import host_slots
-from accelerate_kt.experts.registry import has_split_experts, hosted_layers
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.integrations.save_pretrained import state_to_save
 from accelerate_kt.patching.patch import apply, around, patches_in
@@ -84,7 +84,8 @@ def save_model(original: Original, self: Trainer, output_dir: str | None = None,
     is_adapter = hasattr(model, "peft_config")
     if has_split_experts(model) and (is_adapter or not (is_sharded and _internal_call)):
         state = state_to_save(model)
-    elif is_sharded and not _internal_call:  # a checkpoint holds the sharded weights anyway
+    # A checkpoint holds the sharded weights anyway, but only `_save` writes kt-kernel's experts.
+    elif is_sharded and (not _internal_call or (kernel_wrappers(model) and not is_adapter)):
         require_all_ranks("save the model")
         state = accelerator.get_state_dict(model)
     else:

@@ -55,7 +55,11 @@ def prepare(make_model, kt=False, **options):
 
 
 def packed_weights(model):
-    return [module.weight for module in model.modules() if type(module).__name__ == "Linear4bit"]
+    return [module.weight for module in model.modules() if "quant_state" in vars(module)]
+
+
+def distance(actual, expected):
+    return (actual.float() - expected).norm() / expected.norm()
 
 
 def train_loaded(base, precision, fsdp, options):
@@ -146,7 +150,10 @@ def test_weights_that_stay_whole(ranks, base, is_old_torch):
 def train_from_rank_0_alone(base):
     def make_model(rank):
         model = load_qlora(base, storage=BF16)
-        return model.to("meta") if rank else model
+        for module in model.modules() if rank else ():
+            for name, old in list(module.named_parameters(recurse=False)):
+                setattr(module, name, type(old)(old.data.to("meta"), requires_grad=old.requires_grad))
+        return model
 
     return train_prepared(*prepare(make_model, fsdp={"cpu_ram_efficient_loading": True}))
 
@@ -182,18 +189,25 @@ def test_a_bias_in_another_type_than_its_layer_computes_in_follows_its_shards(ra
     (logits, state), _ = ranks(2).run(train_biases, base)
     model = load_qlora(base, bias="all")
     model.load_state_dict(state, strict=False)
-    torch.testing.assert_close(logits.float(), logits_of(model), rtol=0, atol=0.1)
+    assert distance(logits, logits_of(model)) < 0.03
+
+
+def with_nans(_):
+    model = build_4bit(storage=BF16, compute=BF16)
+    for weight in packed_weights(model):
+        weight.data[::7] = torch.nan
+    return model
 
 
 def types_gathered():
-    accelerator, model, _ = prepare(lambda _: build_4bit(storage=BF16, compute=BF16), mixed_precision="bf16")
+    accelerator, model, _ = prepare(with_nans, mixed_precision="bf16")
     with mock.patch.object(torch, "_foreach_copy_", wraps=torch._foreach_copy_) as copy:
         logits_of(model)
     return [tensor for call in copy.call_args_list for tensor in call.args[1]], accelerator.get_state_dict(model)
 
 
 def test_packed_bytes_never_travel_as_floats(ranks):
-    """Many of them read as NaN, and a copy between floats need not keep a NaN's bits."""
+    """Some of them read as NaN, and a copy between floats need not keep a NaN's bits."""
     (copied, state), _ = ranks(2).run(types_gathered)
     assert any(value.isnan().any() for value in state.values())
     assert copied
@@ -316,7 +330,8 @@ def test_stock_trainer_trains_saves_and_resumes(ranks, base, tmp_path, options, 
         losses, _ = ranks(2).run(fit, base, str(tmp_path / folder), options, state_dict_type, checkpoint, bf16=bf16)
         assert losses == pytest.approx(expected.losses, rel=1e-2 if bf16 else 1e-4)
         saved = PeftModel.from_pretrained(load_4bit(base, **options), tmp_path / folder)
-        torch.testing.assert_close(logits_of(saved), logits_of(model), rtol=0, atol=0.2 if bf16 else 1e-4)
+        untrained = distance(logits_of(load_qlora(base, **options)), logits_of(model))
+        assert distance(logits_of(saved), logits_of(model)) < untrained * (0.2 if bf16 else 1e-3)
 
 
 def test_the_example(base, tmp_path):

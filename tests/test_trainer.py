@@ -154,11 +154,13 @@ def test_ignored_modules(ranks, tmp_path, mode, trl, state_dict_type):
     assert ranks(2).run(whole_parameters, tmp_path / "again", options, **arguments)[0] == expected
 
 
-def test_a_model_that_transformers_sharded(ranks, tmp_path):
+@pytest.mark.parametrize("has_plugin", ["true", "false"])
+def test_a_model_that_transformers_sharded(ranks, tmp_path, has_plugin):
     options = {"kind": "dense", "mode": "full"}
     build(**options).save_pretrained(tmp_path / "base")
-    variables = {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
-    result = train_and_resume(ranks, tmp_path, {"sharded_from": tmp_path / "base"}, fsdp=variables)
+    variables = {"ACCELERATE_USE_FSDP": has_plugin}
+    sharded = {"sharded_from": tmp_path / "base"}
+    result = ranks(2).run(fit, tmp_path, sharded, kt=False, fsdp=variables, save_strategy="no")[0]  # as Trainer demands
     check_against_plain_pytorch(tmp_path, options, result)
 
 

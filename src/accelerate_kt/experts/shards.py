@@ -84,6 +84,16 @@ def _fill_owned(target: Tensor, whole: Tensor | None, owner: int, ranks: Ranks) 
         dist.recv(target, 0, group=ranks.group)
 
 
+def _gathered(tensor: DTensor) -> Tensor:
+    if tensor.itemsize > 1:
+        return tensor.full_tensor()
+    as_bytes = tensor.to_local().view(torch.uint8)  # gloo cannot send FP8
+    layout: dict[str, Any] = {"shape": tensor.shape, "stride": tensor.stride()}
+    return (
+        DTensor.from_local(as_bytes, tensor.device_mesh, tensor.placements, **layout).full_tensor().view(tensor.dtype)
+    )
+
+
 def gather_on_main(held: Mapping[Any, Any], ranks: Ranks) -> dict[Any, Any]:
     """Whole CPU values on rank 0, and nothing elsewhere. An entry that rank 0 lacks comes from the rank that has it."""
     gathered: dict[Any, Any] = {}
@@ -92,7 +102,7 @@ def gather_on_main(held: Mapping[Any, Any], ranks: Ranks) -> dict[Any, Any]:
         if id(value) not in tied:
             whole: Any = value
             if isinstance(value, DTensor):  # FSDP2 may have offloaded it from its mesh's device
-                whole = whole.detach().to(value.device_mesh.device_type).full_tensor()
+                whole = _gathered(whole.detach().to(value.device_mesh.device_type))
             if isinstance(whole, Tensor):
                 whole = whole.detach().cpu() if ranks.rank == 0 else None
             tied[id(value)] = whole

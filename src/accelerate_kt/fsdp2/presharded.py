@@ -85,7 +85,7 @@ def _require_averaged(model: nn.Module, inner: nn.Module) -> None:
     """PEFT splits some of an adapter between tensor-parallel ranks, and nothing would average that over the others."""
     if not _how(inner):
         return
-    managed = {each.sharded_param for each in managed_parameters(inner)}
+    managed = {getattr(each._module_info.module, each._module_info.param_name) for each in managed_parameters(inner)}
     if added := [name for name, p in model.named_parameters() if p.requires_grad and p not in managed]:
         raise ValueError(
             f"Transformers has already sharded this model{_how(inner)}, and `{added[0]}` was added afterwards, so its "

@@ -16,6 +16,7 @@ from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.selection import differs_by_rank, find_excluded, frozen
 from accelerate_kt.fsdp2.units import reshard
+from accelerate_kt.quantized.find import is_quantised
 from accelerate_kt.ranks import Ranks
 
 
@@ -44,6 +45,10 @@ class Call:
         """Collective."""
         return find_excluded(self.model, bool(self.adapter_only), names if self.adapter_only else (), True)
 
+    def gathers_quantised(self) -> bool:
+        """torch can neither gather FP8 over gloo, nor broadcast the scales of 4-bit weights."""
+        return self.fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT" and is_quantised(self.model)
+
     def selects_trainable(self, excluded: list[nn.Parameter]) -> bool:
         """Upstream takes `adapter_only` for PEFT's adapter, and ignores it for any other model."""
         return self.adapter_only and (self.accelerator.state.kt_config is not None or bool(excluded))
@@ -69,7 +74,7 @@ def save_model(call: Call, names: Iterable[str]) -> Any:
         if not loses_adapter_shards(call.fsdp_plugin):
             return call.upstream()
         left_out = [*frozen(model)]
-    elif differs_by_rank(model):
+    elif differs_by_rank(model) or call.gathers_quantised():
         left_out = []
     else:
         return call.upstream()
@@ -81,7 +86,7 @@ def load_model(call: Call, names: Iterable[str]) -> Any:
         return _under_fsdp1(call, names)
     model, excluded = call.model, call.excluded(names)
     _require_storable(model, excluded)
-    if not (differs_by_rank(model) or (call.adapter_only and call.use_dcp)):
+    if not (differs_by_rank(model) or call.gathers_quantised() or (call.adapter_only and call.use_dcp)):
         return call.upstream()
     storage, entries = call.storage(), state.entries_of(model, excluded)
     specs = storage.open()
@@ -123,7 +128,7 @@ def _is_in_upstreams_format(
         return False
     if is_peft_model(model) and call.fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT":
         return not loses_adapter_shards(call.fsdp_plugin)  # the two formats are one
-    return not trained <= saved or every <= saved
+    return not call.gathers_quantised() and (not trained <= saved or every <= saved)
 
 
 def _require_trainable_set(storage: state.Storage, model: nn.Module, saved: set[str], trained: set[str]) -> None:

@@ -12,6 +12,7 @@ from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.rank_local import has_rank_local
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.names import checked_names, parameters_by_name
+from accelerate_kt.quantized.find import is_quantised
 from accelerate_kt.ranks import Ranks
 
 
@@ -50,7 +51,7 @@ def get_state_dict(
         raise NotImplementedError("`adapter_only` and `excluded_parameter_names` need FSDP2, not DeepSpeed or FSDP1.")
     inner = accelerator.unwrap_model(model) if unwrap and not accelerator.is_fsdp2 else model
     excluded = find_excluded(inner, adapter_only, names, accelerator.is_fsdp2)
-    if not (adapter_only or excluded or differs_by_rank(model)):
+    if not (adapter_only or excluded or differs_by_rank(model) or is_quantised(model)):
         return upstream(accelerator, model, unwrap)
     entries = state.entries_of(inner, without=[*excluded, *(frozen(inner) if adapter_only else ())])
     if adapter_only or (excluded and not accelerator.is_fsdp2):

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, Trainer
 from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
 from accelerate_kt.fsdp2.arrival import require_all_ranks
+from accelerate_kt.fsdp2.presharded import sharded_by_transformers
 from accelerate_kt.integrations.save_pretrained import state_to_save
 from accelerate_kt.patching.patch import apply, around, patches_in
 from accelerate_kt.prepare import place_experts
@@ -90,7 +91,7 @@ def save_model(original: Original, self: Trainer, output_dir: str | None = None,
         state = accelerator.get_state_dict(model)
     else:
         return original(self, output_dir, _internal_call)
-    if self.args.should_save:
+    if self.args.should_save or sharded_by_transformers(model):  # whose `save_pretrained` waits for every rank
         self._save(os.fspath(output_dir or self.args.output_dir or "."), state_dict=state)
     accelerator.wait_for_everyone()
     if self.args.push_to_hub and not _internal_call:

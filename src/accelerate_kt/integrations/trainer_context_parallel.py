@@ -12,6 +12,7 @@ from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_pt_utils import find_batch_size
 
 from accelerate_kt.context_parallel.context import split_buffers
 from accelerate_kt.context_parallel.models import core_of, is_from_transformers, parameters_of
@@ -104,12 +105,13 @@ def _smooth(smoother: Any, split: Split, labels: Tensor, output: Any, *_: Any, *
     why="Each rank returns the loss and logits of its own tokens, as if they were the whole sequence's.",
     until="Trainer joins them.",
 )
-def prediction_step(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> Any:
+def prediction_step(original: Original, self: Trainer, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if not _splits(self):
-        return original(self, *args, **kwargs)
+        return original(self, model, inputs, *args, **kwargs)
+    vars(self)["_predicted_samples"] = find_batch_size(inputs)
     splits = vars(self)["_prediction_splits"] = []
     try:
-        loss, logits, labels = original(self, *args, **kwargs)
+        loss, logits, labels = original(self, model, inputs, *args, **kwargs)
     finally:
         del vars(self)["_prediction_splits"]
     if not splits:  # without labels, every rank runs the whole sequence
@@ -145,6 +147,9 @@ def _gather_samples(trainer: Trainer, data: Any) -> Any:
         return gather_object(data if accelerator.process_index % copies == 0 else [])[:end]
 
     def once(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (accelerator.num_processes, -1))[::copies].flatten(0, 1)[:end]
+        by_rank = tensor.unflatten(0, (accelerator.num_processes, -1))[::copies]
+        samples = vars(trainer).get("_predicted_samples") if tensor.ndim == 2 else None
+        rows = max(by_rank.shape[1] // samples, 1) if samples else 1  # router logits have one for each token
+        return by_rank.flatten(0, 1)[: end and end * rows]
 
     return recursively_apply(once, accelerator.gather(data))

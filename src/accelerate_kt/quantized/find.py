@@ -15,6 +15,12 @@ def four_bit_layers(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def is_quantised(model: nn.Module) -> bool:
+    return bool(four_bit_layers(model)) or any(
+        _is_one_byte_weight(getattr(p, "_local_tensor", p)) for p in model.parameters()
+    )
+
+
 def coded_tensors(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Where the tensors are that mean something else once cast: packed bytes, FP8 weights, and their scales."""
     places = [(layer, "weight") for layer in four_bit_layers(model).values()]

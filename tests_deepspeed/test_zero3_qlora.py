@@ -191,6 +191,7 @@ def fit(base, folder, resume=None):
         lr_scheduler_type="constant",
         max_grad_norm=MAX_NORM,
         eval_strategy="steps",
+        eval_on_start=True,
         logging_steps=1,
         save_steps=2,
         disable_tqdm=True,
@@ -206,7 +207,10 @@ def fit(base, folder, resume=None):
 def evaluate_twice(base):
     accelerator = make_accelerator()
     model = load_qlora(base, storage=BF16)
-    return [logits_of(accelerator.prepare(model)) for _ in range(2)]
+    engine = accelerator.prepare(model, make_optimizer(model))[0]
+    first = logits_of(engine)
+    engine.destroy()  # DeepSpeed cannot run two engines on one model
+    return first, logits_of(accelerator.prepare(model, make_optimizer(model))[0])
 
 
 def test_a_model_can_be_prepared_again(two_ranks, base):

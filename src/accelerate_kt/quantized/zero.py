@@ -30,7 +30,7 @@ def prepare_for_zero(accelerator: Any, objects: Sequence[Any]) -> None:
         if isinstance(model, nn.Module) and coded_tensors(model) and not hasattr(model, "_kt_ready_for_zero"):
             _require_exact_storage(accelerator.deepspeed_plugin.deepspeed_config, model)
             _prepare_layers(accelerator, model)
-            vars(model)["_kt_ready_for_zero"] = True  # Trainer prepares again after an early evaluation
+            vars(model)["_kt_ready_for_zero"] = True  # it may get another engine later
 
 
 def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:

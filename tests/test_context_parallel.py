@@ -223,6 +223,15 @@ def test_a_loop_that_would_train_the_wrong_thing_is_refused(ranks, kind):
     assert_refused(ranks(2).run(refusal, misuse, kind), MISUSES[kind])
 
 
+def loss_outside_the_block():
+    with torch.no_grad():
+        return make_accelerator().prepare(make_model())(**make_batch(0, "left")).loss
+
+
+def test_masks_still_count_outside_the_block(ranks):
+    torch.testing.assert_close(ranks(2).run(loss_outside_the_block)[0], make_model()(**make_batch(0, "left")).loss)
+
+
 def first_step_under_autocast():
     accelerator, batch = make_accelerator(), make_batch(0)
     model = accelerator.prepare(make_model().train())

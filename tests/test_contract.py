@@ -172,7 +172,7 @@ def stage_wrongly():
     with pytest.raises(KeyError, match="not parameters of the model"):
         accelerator.prepare(model, torch.optim.SGD([*model.parameters(), outside]))
     with pytest.raises(ValueError, match="one model"):
-        accelerator.prepare(model, build("dense"))
+        accelerator.prepare(model, build("dense"), make_optimizer(build("stacked")))
     model = accelerator.prepare(model)
     with pytest.raises(ValueError, match="from before the model was sharded"):
         accelerator.prepare(early)
@@ -369,7 +369,7 @@ def move(action, folder, mode, layout, kt, seed):
     accelerator = make_accelerator(kt, {"state_dict_type": layout})
     model = accelerator.prepare(build("qwen", mode, seed=seed))
     function = {"save": save_fsdp_model, "load": load_fsdp_model, "stock": inspect.unwrap(save_fsdp_model)}[action]
-    function(accelerator.state.fsdp_plugin, accelerator, model, folder, adapter_only=True)
+    function(accelerator.state.fsdp_plugin, accelerator, model, str(folder), adapter_only=True)
     return accelerator.get_state_dict(model, adapter_only=True)
 
 
@@ -408,7 +408,7 @@ def load_for_evaluation(folder, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_frozen_adapter_loads(ranks, tmp_path, layout):
-    loaded, _ = ranks(2).run(load_for_evaluation, tmp_path, layout)
+    loaded, _ = ranks(2).run(load_for_evaluation, str(tmp_path), layout)
     torch.testing.assert_close(loaded, trainable(build(**DENSE_LORA)), rtol=0, atol=0)
 
 

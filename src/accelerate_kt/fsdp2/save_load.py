@@ -132,10 +132,12 @@ def _is_in_upstreams_format(
 
 
 def _require_trainable_set(storage: state.Storage, model: nn.Module, saved: set[str], trained: set[str]) -> None:
-    """Beside that, buffers may have been saved, and so may the whole model."""
+    """Beside that, buffers may have been saved, and so may the whole model. A frozen model takes any of its own."""
     entries = state.entries_of(model)
     parameters = {name for name, value in entries.items() if isinstance(value, nn.Parameter)}
-    surplus = (saved - entries.keys()) | (set() if parameters <= saved else (saved & parameters) - trained)
+    surplus = (saved - entries.keys()) | (
+        set() if parameters <= saved or not trained else (saved & parameters) - trained
+    )
     if missing := trained - saved or surplus:
         raise RuntimeError(
             f"The keys in {storage.path} differ from the model's trainable parameters: `{min(missing)}` is "

@@ -13,9 +13,11 @@ from accelerate_kt.experts.placement import give_fp32_masters, hidden
 from accelerate_kt.experts.ranks import HostRanks, host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
+from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.integrations.save_pretrained import gather_before_saving
 from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
+from accelerate_kt.overriding import overridden
 
 
 def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> nn.Module:
@@ -28,7 +30,12 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
     if getattr(accelerator.parallelism_config, "cp_enabled", False):
         accelerator._prepare_cp(model)
 
-    with following_parameters(model, optimizers):
+    settled: dict[str, Any] = {}
+    if sharded_by_transformers(model):
+        adopt(accelerator, model)
+        settled = {"auto_wrap_policy": None, "activation_checkpointing": False}  # 1.14 would not find the layers
+
+    with following_parameters(model, optimizers), overridden(accelerator.state.fsdp_plugin, **settled):
         if splits:
             split(model, host_ranks())
             give_fp32_masters(host_slots(model))  # after the split, so that no rank widens another's experts

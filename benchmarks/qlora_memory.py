@@ -38,7 +38,8 @@ def measure(size, backend, storage, folder):
     model, optimizer = accelerator.prepare(model, optimizer)
 
     ids = torch.arange(8, device=accelerator.device)[None]
-    accelerator.backward(model.train()(input_ids=ids, labels=ids, use_cache=False).loss)
+    model.train()
+    accelerator.backward(model(input_ids=ids, labels=ids, use_cache=False).loss)
     optimizer.step()
     optimizer.zero_grad()
 

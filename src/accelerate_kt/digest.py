@@ -1,0 +1,37 @@
+"""A number that tells one weight from another without reading all of it, however it is spread over ranks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SAMPLES = 4096
+_PRIME = 2_147_483_647
+
+Parts = dict[tuple[int, ...], int]  # by where each starts, so that replicas count once
+
+
+def local_parts(tensor: Any) -> Parts:
+    """Values are rounded to bf16, so that a model gives the same number in fp32 and in bf16."""
+    if tensor.is_meta or not tensor.numel():
+        return {}
+    shape, start = tensor.shape or (1,), (0,) * max(tensor.ndim, 1)
+    if hasattr(tensor, "device_mesh"):
+        start, tensor = tuple(tensor.__create_chunk_list__()[0].offsets), tensor.to_local()
+    values = torch.atleast_1d(tensor.detach().as_subclass(Tensor))
+    values = values.view(torch.uint8) if values.itemsize == 1 else values
+    with torch.device("cpu"):
+        count = torch.Size(shape).numel()
+        positions = torch.arange(0, count, count // _SAMPLES | 1)
+        places = torch.stack(torch.unravel_index(positions, shape), 1) - torch.tensor(start)
+        is_here = ((places >= 0) & (places < torch.tensor(values.shape))).all(1)
+    if not is_here.any():
+        return {}
+    bits = values[places[is_here].to(values.device).unbind(1)].cpu().bfloat16().nan_to_num().view(torch.int16)
+    return {start: int((bits.long() * ((positions[is_here] + 1) % _PRIME * 48_271 % _PRIME)).sum())}
+
+
+def digest_of(parts: Iterable[Mapping[tuple[int, ...], int]]) -> int:
+    """From each rank's parts."""
+    return sum({start: value for part in parts for start, value in part.items()}.values()) % 2**53  # exact in JSON

@@ -90,6 +90,10 @@ def test_only_the_answer_is_learned():
         f"\ufeff{LINE}\r\n\r\n  \r\n",
         json.dumps({"messages": MESSAGES, "id": 1}),
         json.dumps({"prompt": MESSAGES[:1], "completion": MESSAGES[1:]}),
+        json.dumps({"messages": [message | {"role": message["role"].title()} for message in MESSAGES]}),
+        json.dumps({"messages": MESSAGES}, indent="\t"),
+        json.dumps([{"messages": MESSAGES}], indent=2),
+        f"{LINE},\n\ufeff",
     ],
 )
 def test_ordinary_data_files(tmp_path, text):
@@ -97,10 +101,37 @@ def test_ordinary_data_files(tmp_path, text):
     assert read_conversations(tmp_path / "data.jsonl") == [MESSAGES]
 
 
+def test_a_bare_number_is_its_text(tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"prompt": "a\tb", "completion": 1.50}')
+    assert [message["content"] for message in read_conversations(tmp_path / "data.jsonl")[0]] == ["a\tb", "1.50"]
+
+
 @pytest.mark.parametrize(
-    "line", ['{"prompt": "a", "completion": "b",}', '{"text": "a"}', "[1]", json.dumps({"messages": MESSAGES[::-1]})]
+    ("line", "message"),
+    [
+        ('{"prompt": "a", "completion": "b",}', "line 3 column"),
+        ('{"prompt": "a", "completion": "b"', "delimiter"),
+        ('{"text": "a"}', "no `prompt`"),
+        ("[1]", "not a JSON object"),
+        ('{"Promt": "a", "completion": "b"}', "`Promt`, which may be meant as `prompt`"),
+        ('{"prompt": "a", "prompt": "b", "completion": "c"}', "`prompt` is given twice"),
+        ('{"prompt": "a", "completion": null}', "must both be text"),
+        ('{"messages": [{"role": "human", "content": "a"}]}', "`role` is 'human', but must be one of system"),
+        ('{"messages": [{"role": "user", "contents": "a"}]}', "meant as `content`"),
+        (json.dumps({"messages": MESSAGES[::-1]}), "no question followed by an answer"),
+    ],
 )
-def test_a_bad_line_is_named(tmp_path, line):
-    (tmp_path / "data.jsonl").write_text(f"{LINE}\n\n{line}\n", encoding="utf-8")
-    with pytest.raises(SystemExit, match=r"line 3.*Write each line as"):
+def test_a_bad_line_is_named(tmp_path, line, message):
+    (tmp_path / "data.jsonl").write_text(f"{LINE}\n\n{line}\n{LINE}\n", encoding="utf-8", newline="\r\n")
+    with pytest.raises(SystemExit, match=f"line 3: .*{message}.*Write each line as"):
+        read_conversations(tmp_path / "data.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b" \n", "holds no examples"), (b"[]", "holds no examples"), (b"\n\xe9", "line 2: .*UTF-8")],
+)
+def test_a_file_that_cannot_be_used(tmp_path, content, message):
+    (tmp_path / "data.jsonl").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
         read_conversations(tmp_path / "data.jsonl")

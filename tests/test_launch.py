@@ -151,10 +151,7 @@ def test_plain_cpu_launch_still_starts_one_process(plan):
 @pytest.mark.parametrize(
     ("flags", "launch_file", "message"),
     [
-        ([], {"kt_config": {"kt_num_thread": 2}}, "unknown key `kt_num_thread`. Did you mean `kt_num_threads`"),
-        ([], {"kt_config": {"kt_num_threads": 0}}, "`kt_num_threads` in the launch file.* 1 or more"),
         ([], {"kt_config": {"lora_rank": 4, "kt_lora_rank": 8}}, "different values"),
-        ([], {"kt_config": True}, "must hold keys and values"),
         (["--use_kt", "--kt_num_threads", "many"], {}, "--kt_num_threads is 'many'"),
         (["--use_kt", "--use_fsdp", "--fsdp_version", 1], {}, "KT needs FSDP2"),
         (["--use_kt", "--use_deepspeed"], {}, "not with DeepSpeed"),

@@ -5,6 +5,7 @@ from typing import Any
 
 from accelerate.commands import launch
 
+from accelerate_kt.cli.file_checks import validate_with_file
 from accelerate_kt.cli.launch import GROUP, add_flags, add_fsdp_flags, resolve
 from accelerate_kt.context_parallel.fsdp_settings import validate_with_fsdp2
 from accelerate_kt.patching.patch import around, replace
@@ -29,8 +30,9 @@ def launch_command_parser(original: Callable[..., ArgumentParser], *args: Any, *
 @around(
     launch,
     "_validate_launch_command",
-    why="Merges the KT settings, switches FSDP2 on for them, and starts FSDP2 on CPU as one job.",
+    why="Checks the launch file, merges the KT settings, switches FSDP2 on for them, and runs it on CPU as one job.",
     until="Never.",
 )
 def validate_launch_command(original: Callable[..., Any], args: Namespace) -> Any:
-    return resolve(functools.partial(validate_with_fsdp2, original), args)
+    validate = functools.partial(resolve, functools.partial(validate_with_fsdp2, original))
+    return validate_with_file(validate, args, launch.default_config_file)

@@ -23,7 +23,7 @@ class Key:
     name: str
     kind: Kind
     help: str
-    reader: Literal["plugin", "engine", "kt-kernel"] = "kt-kernel"
+    reader: Literal["plugin", "engine", "watch", "kt-kernel"] = "kt-kernel"
     default: Any = None
     aliases: tuple[str, ...] = ()
     irregular_flag: str = ""
@@ -39,10 +39,7 @@ class Key:
         return self.irregular_variable or f"ACCELERATE_{self.option.upper()}"
 
     def read(self, value: Any, source: str) -> Any:
-        try:
-            return self.kind.read(value)
-        except ValueError:
-            raise ValueError(f"{source} is {value!r}, but must be {self.kind.allowed}.") from None
+        return self.kind.checked(value, source)
 
     def from_environment(self) -> Any:
         text = os.environ.get(self.variable, "").strip()
@@ -84,11 +81,19 @@ EXPERT_MODULES = Key(
     "Matches the whole name of each module that holds a layer's routed experts. Unset, they are found by structure.",
     reader="engine",
 )
+TIMEOUT = Key(
+    "kt_timeout",
+    whole_number(3),
+    "Seconds until a job stops whose ranks all wait for each other, or that has a frozen rank. Slow work never counts.",
+    reader="watch",
+    default=45,
+)
 
 KEYS = (
     ENABLED,
     NUM_THREADS,
     EXPERT_MODULES,
+    TIMEOUT,
     BYPASS_DEVICE_MAP_CHECK,
     SKIP_DEVICE_PLACEMENT,
     Key("kt_backend", TEXT, "The kernel, such as AMXBF16."),
@@ -115,6 +120,8 @@ KEYS = (
     Key("kt_activation_policy", ACTIVATION_POLICY, "What gradient checkpointing keeps, on each side."),
 )
 
+BY_NAME = {name: key for key in KEYS for name in (key.name, *key.aliases)}
+
 # kt-kernel's fields that have no variable, so they can be given only in Python.
 PYTHON_ONLY = (
     "kt_full_weight_grad",
@@ -136,16 +143,15 @@ def settings_from_mapping(mapping: Any, source: str) -> Settings:
     """Check and convert a `kt_config` mapping. A null counts as not given."""
     if not isinstance(mapping, Mapping):
         raise ValueError(f"{source} is {mapping!r}, but must hold keys and values, such as `enabled: true`.")
-    by_name = {name: key for key in KEYS for name in (key.name, *key.aliases)}
     settings: Settings = {}
     for name, given in mapping.items():
-        if name not in by_name:
-            nearest = difflib.get_close_matches(str(name).lower(), by_name, n=1)
-            remedy = f"Did you mean `{nearest[0]}`?" if nearest else f"The keys are {', '.join(by_name)}."
+        if name not in BY_NAME:
+            nearest = difflib.get_close_matches(str(name).lower(), BY_NAME, n=1)
+            remedy = f"Did you mean `{nearest[0]}`?" if nearest else f"The keys are {', '.join(BY_NAME)}."
             raise ValueError(f"{source} has an unknown key `{name}`. {remedy}")
         if given is None:
             continue
-        key = by_name[name]
+        key = BY_NAME[name]
         value = key.read(given, f"`{name}` in {source}")
         if settings.setdefault(key, value) != value:
             raise ValueError(f"{source} gives `{key.name}` and `{key.aliases[0]}` different values. Keep only one.")

@@ -16,6 +16,12 @@ class Kind:
     allowed: str
     read: Callable[[Any], Any]  # raises ValueError
 
+    def checked(self, value: Any, source: str) -> Any:
+        try:
+            return self.read(value)
+        except ValueError:
+            raise ValueError(f"{source} is {value!r}, but must be {self.allowed}.") from None
+
 
 def as_text(value: Any) -> str:
     """The form of a value in an environment variable, as kt-kernel reads it too."""
@@ -24,16 +30,43 @@ def as_text(value: Any) -> str:
 
 def whole_number(minimum: int) -> Kind:
     def read(value: Any) -> int:
-        if (number := int(str(value))) < minimum:
+        number = float(str(value))  # people write 1e8, which YAML takes for text
+        if not number.is_integer() or number < minimum:
             raise ValueError
-        return number
+        return int(number)
 
     return Kind(f"a whole number, {minimum} or more", read)
 
 
-def one_of(*choices: str) -> Kind:
-    lowered = [choice.lower() for choice in choices]
-    return Kind(f"one of {', '.join(choices)}", lambda value: choices[lowered.index(str(value).strip().lower())])
+def one_of(*choices: str | int) -> Kind:
+    lowered = [str(choice).lower() for choice in choices]
+
+    def read(value: Any) -> str | int:
+        text = str(value).strip().lower().removesuffix(".0")
+        return choices[lowered.index("no" if text == "false" else text)]  # YAML reads a bare `no` as false
+
+    return Kind(f"one of {', '.join(map(str, choices))}", read)
+
+
+def numbered(*choices: str) -> Kind:
+    """One of torch's enums, by name or by its number from 1. torch begins one such name with an underscore."""
+    names, numbers = one_of(*choices), one_of(*range(1, len(choices) + 1))
+
+    def read(value: Any) -> str:
+        text = str(value).strip().removeprefix("_")
+        return choices[numbers.read(text) - 1] if text[:1].isdigit() else names.read(text)
+
+    return Kind(names.allowed, read)
+
+
+def either(first: Kind, second: Kind) -> Kind:
+    def read(value: Any) -> Any:
+        try:
+            return first.read(value)
+        except ValueError:
+            return second.read(value)
+
+    return Kind(f"{first.allowed}, or {second.allowed}", read)
 
 
 def _read_number(value: Any) -> float:
@@ -46,6 +79,19 @@ def _read_text(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
     return str(value)
+
+
+def _read_names(value: Any) -> str:
+    names = value if isinstance(value, list) else [value]
+    if any(type(name) not in (str, int) for name in names):
+        raise ValueError
+    return ",".join(part.strip() for name in names for part in str(name).split(","))
+
+
+def _read_section(value: Any) -> Mapping[Any, Any]:
+    if value and not isinstance(value, Mapping):
+        raise ValueError
+    return value or {}
 
 
 def _read_pattern(value: Any) -> str:
@@ -63,6 +109,9 @@ def _read_activation_policy(value: Any) -> dict[str, str]:
     return {side.read(key): action.read(choice) for key, choice in policy.items()}
 
 
+ANYTHING = Kind("anything", lambda value: value)
+NAMES = Kind("a list of names, or names with commas between them", _read_names)
+SECTION = Kind("a section, with its keys indented on the lines below", _read_section)
 BOOLEAN = Kind("true or false", lambda value: bool(str_to_bool(str(value).strip())))
 NUMBER = Kind("a number, 0 or more", _read_number)
 TEXT = Kind("text", _read_text)

@@ -1,0 +1,146 @@
+"""The keys of a launch file and their kinds, taken from upstream's dataclasses, constants and argument parser."""
+
+import dataclasses
+import difflib
+import functools
+import typing
+from argparse import Action
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from accelerate.utils import DynamoBackend, constants
+
+from accelerate_kt.config import keys
+from accelerate_kt.config.values import ANYTHING, BOOLEAN, NAMES, SECTION, Kind, either, numbered, one_of, whole_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    kinds: Mapping[str, Kind]
+    prefix: str = ""  # which upstream adds to a key that lacks it
+    is_closed: bool = False  # an unknown key is an error
+
+    def full_name(self, key: str) -> str:
+        return key if key.startswith(self.prefix.rstrip("_")) else self.prefix + key
+
+
+def _gpu_ids(value: Any) -> str:
+    return "all" if (ids := NAMES.read(value)).lower() == "all" else ids
+
+
+_STRATEGY = numbered(*constants.FSDP_SHARDING_STRATEGY)
+# Upstream declares these as free text, and only the job finds out whether they are right.
+_NARROWER = {
+    "gpu_ids": Kind("all, or device numbers with commas between them", _gpu_ids),
+    "fsdp_auto_wrap_policy": one_of(*constants.FSDP_AUTO_WRAP_POLICY),
+    "fsdp_backward_prefetch": numbered(*constants.FSDP_BACKWARD_PREFETCH),
+    "fsdp_reshard_after_forward": either(BOOLEAN, _STRATEGY),
+    "fsdp_sharding_strategy": _STRATEGY,
+    "fsdp_state_dict_type": numbered(*constants.FSDP_STATE_DICT_TYPE),
+    "fsdp_transformer_layer_cls_to_wrap": NAMES,
+    "parallelism_config_cp_comm_strategy": one_of("allgather", "alltoall"),
+}
+UNDER_FSDP2 = {"fsdp_reshard_after_forward": BOOLEAN, "fsdp_state_dict_type": one_of(*constants.FSDP2_STATE_DICT_TYPE)}
+# No longer fields, but upstream still converts them.
+_RETIRED = {"fp16": BOOLEAN, "dynamo_backend": one_of(*DynamoBackend.list())}
+
+
+def top_level(config_class: type, distributed_types: type[Enum]) -> Section:
+    kinds = {field.name: _kind_of_field(field) for field in dataclasses.fields(config_class)}
+    return Section(kinds | _RETIRED | {"distributed_type": members_of(distributed_types)}, is_closed=True)
+
+
+@functools.cache
+def sections() -> dict[str, Section]:
+    """Those whose keys can be listed. Megatron-LM's and FP8's have many that are not flags."""
+
+    def starting(prefix: str) -> dict[str, Kind]:
+        return {name: _kind_of_flag(name) for name in _flags() if name.startswith(prefix)}
+
+    def unchecked(kinds: Mapping[str, Kind]) -> dict[str, Kind]:
+        return {name: either(kind, ANYTHING) for name, kind in kinds.items()}
+
+    deepspeed = {action.dest: _kind_of_flag(action.dest) for action in _groups()["DeepSpeed Arguments"]}
+    return {
+        "kt_config": Section({name: key.kind for name, key in keys.BY_NAME.items()}, is_closed=True),
+        "fsdp_config": Section(starting("fsdp_"), prefix="fsdp_"),
+        "parallelism_config": Section(starting("parallelism_config_")),
+        # Files may hold more than these flags take, such as DeepSpeed's `auto` and torch's newer compile modes.
+        "deepspeed_config": Section(unchecked(deepspeed)),
+        "dynamo_config": Section(unchecked(starting("dynamo_")), prefix="dynamo_"),
+    }
+
+
+def is_flag(name: str) -> bool:
+    return name in _flags() and _flags()[name].dest == name
+
+
+def members_of(enum: type[Enum]) -> Kind:
+    return one_of(*(member.value for member in enum))
+
+
+def suggestion(key: str, section_name: str, everywhere: Mapping[str, Section]) -> str:
+    """What an unknown key may stand for, in its own section or another. The top level is named ""."""
+    written = key.strip().lower().replace("-", "_")
+    scored = [
+        (max(_likeness(written, form) for form in _forms(name, home)), home == section_name, name, home)
+        for home, section in everywhere.items()
+        for name in section.kinds
+    ]
+    likeness, is_here, name, home = max(scored, key=lambda row: (row[0] + 0.1 * row[1], row[1]))
+    if likeness < 0.6:
+        return f"The keys are {', '.join(everywhere[section_name].kinds)}."
+    if is_here:
+        return f"Did you mean `{name}`?"
+    where = f"indented under `{home}:`" if home else "at the top level"
+    return f"It belongs {where}." if name == key else f"Did you mean `{name}`, {where}?"
+
+
+def _forms(name: str, section_name: str) -> set[str]:
+    return {name, name.removeprefix(f"{section_name}_"), name.removeprefix(section_name.removesuffix("config"))}
+
+
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()
+
+
+@functools.cache
+def _groups() -> dict[str, list[Action]]:
+    from accelerate.commands.launch import launch_command_parser  # `import accelerate` does not load the commands
+
+    return {group.title: group._group_actions for group in launch_command_parser()._action_groups}
+
+
+@functools.cache
+def _flags() -> dict[str, Action]:
+    actions = [action for group in _groups().values() for action in group]
+    return {option[2:]: action for action in actions for option in action.option_strings if "-" not in option[2:]}
+
+
+def _kind_of_flag(name: str) -> Kind:
+    action = _flags()[name]
+    if name in _NARROWER:
+        return _NARROWER[name]
+    if action.choices:
+        return one_of(*(int(choice) if choice.isdigit() else choice for choice in action.choices))
+    if action.nargs == 0 or action.default in ("true", "false") or "(true|false)" in (action.help or ""):
+        return BOOLEAN
+    return _kind_of_type(action.type, action.default)
+
+
+def _kind_of_field(field: dataclasses.Field) -> Kind:
+    declared = next(iter(typing.get_args(field.type)), field.type)  # without `Optional`
+    if isinstance(declared, type) and issubclass(declared, Enum):
+        return members_of(declared)
+    if declared is str and is_flag(field.name):
+        return _kind_of_flag(field.name)
+    return _kind_of_type(typing.get_origin(declared) or declared, field.default)
+
+
+def _kind_of_type(declared: Any, default: Any) -> Kind:
+    if declared is not int:
+        return {bool: BOOLEAN, dict: SECTION}.get(declared, ANYTHING)
+    if default == -1:  # which leaves the count to a flag
+        return Kind(whole_number(1).allowed, either(whole_number(1), one_of(-1)).read)
+    return whole_number(1 if default == 1 else 0)

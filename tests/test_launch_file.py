@@ -1,0 +1,186 @@
+"""Launch files as people write them, from their bytes to the variables that a job gets."""
+
+import json
+import os
+import random
+from importlib.metadata import distribution
+
+import pytest
+import yaml
+from accelerate.commands import launch as launcher
+from accelerate.commands.config import load_config_from_file
+from accelerate.utils import write_basic_config
+
+from helpers.commands import ROOT
+
+CLEAN = yaml.safe_load((ROOT / "tests" / "data" / "legacy_kt_config.yaml").read_text()) | {
+    "mixed_precision": "no",
+    "debug": False,
+    "gpu_ids": "all",
+    "main_process_port": 29711,
+    "parallelism_config": {"parallelism_config_cp_size": 2, "parallelism_config_cp_comm_strategy": "alltoall"},
+    "dynamo_config": {"dynamo_backend": "no", "dynamo_use_fullgraph": True},
+}
+FREE_TEXT = ("main_training_function", "rdzv_backend", "kt_backend")
+PLAIN = "distributed_type: 'NO'\n"
+FSDP2 = "distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_version: 2\n"
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Returns how many processes a launch file would start, and their new variables."""
+
+    def job(text, *flags, name="launch.yaml"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        arguments = ["--config_file", str(tmp_path / name), *map(str, flags), "script.py"]
+        args, *_ = launcher._validate_launch_command(launcher.launch_command_parser().parse_args(arguments))
+        if args.use_fsdp or args.multi_gpu:
+            variables = launcher.prepare_multi_gpu_env(args)
+        else:
+            variables = launcher.prepare_simple_launcher_cmd_env(args)[1]
+        return args.num_processes, dict(variables.items() - os.environ.items())
+
+    return job
+
+
+def retyped(mapping, generator, indent=""):
+    """The same settings, as another person might type them."""
+    lines = []
+    for key, value in generator.sample(list(mapping.items()), len(mapping)):
+        if isinstance(value, dict):
+            lines += [f"{indent}{key}:", *retyped(value, generator, " " * generator.randint(1, 4))]
+            continue
+        if isinstance(value, bool):
+            value = generator.choice(["true", "yes", "on", 1] if value else ["false", "no", "off", 0])
+        case = str if key in FREE_TEXT else generator.choice([str.lower, str.upper, str.title, str.swapcase])
+        quote, end = generator.choice(["", "'", '"']), generator.choice(["", "  ", "\t", " # why", "\n"])
+        lines.append(f"{indent}{key}: {quote}{case(str(value))}{quote}{end}")
+    return lines
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_spelling_gives_the_clean_files_job(job, tmp_path, announced, seed):
+    generator = random.Random(seed)
+    text = generator.choice(["", "\ufeff"]) + generator.choice(["\n", "\r\n"]).join(retyped(CLEAN, generator))
+    assert job(text) == job(yaml.safe_dump(CLEAN), name="clean.yaml")
+    assert load_config_from_file(str(tmp_path / "launch.yaml")) == load_config_from_file(str(tmp_path / "clean.yaml"))
+    assert not announced()
+
+
+@pytest.mark.parametrize("name", ["launch.json", "launch.JSON", "launch.yaml"])
+@pytest.mark.parametrize("indent", [None, "\t"])
+def test_json(job, name, indent):
+    text = "\ufeff" + json.dumps(CLEAN, indent=indent, separators=(",", ":")).replace("\n", "\r\n")
+    assert job(text, name=name) == job(yaml.safe_dump(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [
+        ("distributed_type: NO", PLAIN),
+        ("distributed_type:\nnum_processes: 1", PLAIN),
+        (PLAIN + "kt_config:\nfsdp_config: {}\nparallelism_config: ''\ndynamo_config: []", PLAIN),
+        (PLAIN + "main_process_port: ''\nnum_machines: null\ndynamo_backend: NO\nfp16: 'false'", PLAIN),
+        (PLAIN + "gpu_ids: [0, 1]", PLAIN + "gpu_ids: 0,1"),
+        (PLAIN + "gpu_ids: 0", PLAIN + "gpu_ids: '0'"),
+        (FSDP2 + "  fsdp_min_num_params: 1e6", FSDP2 + "  fsdp_min_num_params: 1000000"),
+        (FSDP2 + "  offload_params: 'Yes'", FSDP2 + "  fsdp_offload_params: true"),
+        (FSDP2 + "  fsdp_offload_params:", FSDP2),
+        (FSDP2 + "  fsdp_state_dict_type: 3", FSDP2 + "  fsdp_state_dict_type: SHARDED_STATE_DICT"),
+        (FSDP2 + "  fsdp_sync_module_states: 'false'", FSDP2 + "  fsdp_sync_module_states: false"),
+        (FSDP2 + "  transformer_layer_cls_to_wrap: [A, B]", FSDP2 + "  transformer_layer_cls_to_wrap: A,B"),
+    ],
+)
+def test_other_forms(job, announced, written, clean):
+    assert job(written) == job(clean)
+    assert not announced()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN + "kt_confg: {enabled: true}", "line 2: unknown key `kt_confg`. Did you mean `kt_config`"),
+        (PLAIN + "Num-Processes: 2", "Did you mean `num_processes`"),
+        (PLAIN + "kt_num_threads: 2", "`kt_num_threads`. It belongs indented under `kt_config:`"),
+        (PLAIN + "fsdp_verison: 2", "Did you mean `fsdp_version`, indented under `fsdp_config:`"),
+        (PLAIN + "zzz: 2", "The keys are compute_environment, "),
+        (PLAIN + "kt_config:\n  num_thread: 2", "line 3: .* in `kt_config`. Did you mean `kt_num_threads`"),
+        (PLAIN + "kt_config:\n  num_processes: 2", "It belongs at the top level"),
+        (PLAIN + "kt_config:\n  kt_num_threads: 0", "line 3: `kt_num_threads` is 0, .* 1 or more"),
+        (PLAIN + "kt_config: true", "`kt_config` is True, but must be a section"),
+        (PLAIN + "num_processes: two", "line 2: `num_processes` is 'two', but must be a whole number, 1 or more"),
+        (PLAIN + "num_processes: 1.5", "`num_processes` is 1.5"),
+        (PLAIN + "mixed_precision: bfloat16", "`mixed_precision` is 'bfloat16', but must be one of no, fp16, bf16"),
+        (PLAIN + "use_cpu: maybe", "`use_cpu` is 'maybe', but must be true or false"),
+        ("distributed_type: fsdp2", "line 1: `distributed_type` is 'fsdp2', but must be one of NO, MULTI_CPU"),
+        ("distributed_type: FSDP\nnum_processes: 0", "`num_processes` is 0"),
+        ("num_processes: 2", "no `distributed_type`, which must be one of NO"),
+        (FSDP2.replace("version: 2", "version: 3"), "line 4: `fsdp_version` is 3, but must be one of 1, 2"),
+        (FSDP2 + "  fsdp_offload_params: cpu", "line 5: `fsdp_offload_params` is 'cpu', but must be true or false"),
+        (FSDP2 + "  fsdp_auto_wrap_policy: layers", "must be one of TRANSFORMER_BASED_WRAP"),
+        (FSDP2 + "  fsdp_reshard_after_forward: FULL_SHARD", "under FSDP2, .* must be true or false"),
+        (FSDP2 + "  fsdp_state_dict_type: local_state_dict", "under FSDP2, .* must be one of SHARDED_STATE_DICT"),
+        (FSDP2 + "parallelism_config:\n  parallelism_config_cp_size: 0", "line 6: .*cp_size` is 0"),
+        (FSDP2 + "\tfsdp_offload_params: true", "line 5, column 1: YAML allows no tab here"),
+        (FSDP2 + " fsdp_offload_params: true", "line 5, column 2: .* indent the keys of a section alike"),
+        ('{"distributed_type": "NO",\n"debug": "sure"}', "line 2: `debug` is 'sure'"),
+        ("", "is empty"),
+        ("- distributed_type: FSDP", "holds no `key: value` lines"),
+        (PLAIN.encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_a_mistake_stops_the_launch(job, text, message):
+    with pytest.raises(ValueError, match=f"launch.yaml.*{message}"):
+        job(text)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_slip_of_one_letter_is_traced_to_its_key(job, announced, seed):
+    generator, settings = random.Random(seed), json.loads(json.dumps(CLEAN))
+    section = generator.choice([settings, *(value for value in settings.values() if isinstance(value, dict))])
+    key = generator.choice([key for key in section if key not in ("fsdp_version", "lora_rank")])
+    at = generator.randrange(len(key))
+    section[key[:at] + generator.choice(["", "q", key[at] * 2]) + key[at + 1 :]] = section.pop(key)
+    try:
+        job(yaml.safe_dump(settings))
+        said = announced()[0]
+    except ValueError as error:
+        said = str(error)
+    assert f"Did you mean `{key}`?" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "same_as", "warning"),
+    [
+        (FSDP2 + "  fsdp_backward_prefetch_policy: BACKWARD_PRE", [], FSDP2, "Did you mean `fsdp_backward_prefetch`"),
+        (FSDP2 + "  fsdp_verison: 1", [], FSDP2, "line 5: unknown key `fsdp_verison` in `fsdp_config` is ignored"),
+        (PLAIN + "parallelism_config: {cp_size: 2}", [], PLAIN, "Did you mean `parallelism_config_cp_size`"),
+        (PLAIN + "debug: true\ndebug: false", [], PLAIN, "`debug` is on lines 2 and 3. Only the last counts"),
+        (PLAIN + "num_processes: $GPUS", ["--num_processes", 1], PLAIN, "This launch does not use it"),
+        (PLAIN + "machine_rank: $RANK", [], PLAIN, "This launch does not use it"),
+        (PLAIN + "num_machines: 0", [], PLAIN, "This launch does not use it"),
+        (PLAIN + "fsdp_config: {fsdp_offload_params: cpu}", [], PLAIN, "This launch does not use it"),
+    ],
+)
+def test_what_upstream_runs_still_runs_with_a_warning(job, announced, text, flags, same_as, warning):
+    assert job(text, *flags) == job(same_as)
+    (said,) = announced()
+    assert warning in said
+
+
+def test_published_files_mean_what_they_do_upstream(job, tmp_path, announced):
+    files = [*distribution("trl").locate_file("trl/accelerate_configs").glob("*.yaml")]
+    assert files
+    for file in [*files, write_basic_config(save_location=str(tmp_path / "default.yaml"))]:
+        theirs = load_config_from_file.__wrapped__(str(file))
+        theirs.downcast_bf16 = False  # written as 'no'
+        assert load_config_from_file(str(file)) == theirs
+        job(file.read_text())
+    assert not announced()
+
+
+def test_a_sagemaker_file(tmp_path):
+    text = "compute_environment: amazon_sagemaker\ndistributed_type: no\nec2_instance_type: a\niam_role_name: b"
+    (tmp_path / "launch.yaml").write_text(text + "\nnum_machines: '2'")
+    config = load_config_from_file(str(tmp_path / "launch.yaml"))
+    assert (type(config).__name__, config.distributed_type, config.num_machines) == ("SageMakerConfig", "NO", 2)

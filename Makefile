@@ -7,7 +7,7 @@ test test-%: export OMP_WAIT_POLICY = PASSIVE
 # On some CPUs, importing bitsandbytes would fetch a kernel from the Hub.
 test test-%: export HF_HUB_OFFLINE = 1
 
-.PHONY: demo test test-pairs test-families test-xla test-deepspeed test-downstream lint docs
+.PHONY: demo test test-pairs test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
 
 demo: $(VENV)/.ready
@@ -21,6 +21,9 @@ test-pairs: $(VENV)/.ready
 
 test-families: $(VENV)/.ready
 	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)
+
+test-faults: $(VENV)/.ready
+	ALL_FAULTS=1 $(BIN)/python -m pytest tests/test_faults.py tests/test_machines.py $(ARGS)
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python -m pytest tests_xla $(ARGS)
@@ -60,6 +63,7 @@ rebase: $(VENV)/.ready
 benchmark: $(VENV)/.ready
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
 	$(BIN)/python benchmarks/loss_curve.py
+	$(BIN)/python benchmarks/estimate_error.py
 
 benchmark-sharding: .venv-deepspeed/.ready
 	$(BIN)/python benchmarks/plan_memory.py

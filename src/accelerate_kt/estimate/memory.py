@@ -1,0 +1,142 @@
+"""The bytes that a job needs, as the engine, FSDP2 and Transformers' loader use them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from accelerate_kt.estimate.shape import Block, Experts, Shape
+
+MODES = ("frozen", "lora", "full")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_FP32 = 4
+_GRADIENT_AND_MOMENTS = 3 * _FP32
+_LOSS = 3 * _FP32  # for each logit: its log-probability, and two gradients
+_PROCESS = 0.65e9  # Python with torch, Transformers and PEFT
+_CUDA_ON_HOST, _CUDA_ON_GPU = 1e9, 1e9  # allowances for CUDA's libraries and context, not measured
+
+Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    mode: str = "lora"
+    dtype: str = "bf16"
+    ranks: int = 1
+    machines: int = 1
+    tokens: int = 1024  # in one forward pass of one rank
+    lora_rank: int = 8
+    gradient_checkpointing: bool = False
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks // self.machines
+
+    @property
+    def value_bytes(self) -> int:
+        """Of an activation, or a frozen dense weight."""
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def expert_bytes(self) -> float:
+        """Of a frozen expert weight. This is all that the estimate knows of a format."""
+        return self.value_bytes
+
+
+@dataclass(frozen=True)
+class Estimate:
+    host: Parts  # while training, on the fullest machine
+    gpu: Parts  # on each
+    loading: float  # on the host
+    mapped: float  # checkpoint pages that loading reads besides. The system drops them if memory is short.
+
+    @property
+    def training(self) -> float:
+        return sum(self.host.values())
+
+    @property
+    def host_needed(self) -> float:
+        return max(self.training, self.loading)
+
+    @property
+    def gpu_needed(self) -> float:
+        return sum(self.gpu.values())
+
+
+def estimate(shape: Shape, job: Job, has_gpu: bool) -> Estimate:
+    host = _experts_on_machine(shape, job)
+    dense = _dense_on_rank(shape, job, has_gpu)
+    host["Python and libraries"] = job.local_ranks * (_PROCESS + has_gpu * _CUDA_ON_HOST)
+    for name, size in () if has_gpu else dense.items():
+        host[name] = host.get(name, 0) + job.local_ranks * size
+    gpu = dense | {"Python and libraries": _CUDA_ON_GPU} if has_gpu else {}
+
+    # Every rank loads the whole model. What needs no conversion stays a view of the file, which ranks share.
+    experts, converts = sum(layer.weights.count for layer in shape.experts), DTYPES[job.dtype] != shape.saved_as
+    copies_experts = converts or shape.restacks_experts
+    copied = copies_experts * experts * job.expert_bytes + converts * shape.dense.count * job.value_bytes
+    adapters = _FP32 * job.lora_rank * sum(layer.weights.lora for layer in shape.experts) * (job.mode == "lora")
+    # `prepare` then copies views that it splits or widens. It frees each whole tensor as it goes.
+    prepared = host["Experts"] if job.ranks > 1 or job.mode == "full" else 0
+    loading = host["Python and libraries"] + max(job.local_ranks * (copied + adapters), prepared)
+    return Estimate(host, gpu, loading, (experts + shape.dense.count) * shape.saved_as.itemsize)
+
+
+def _experts_on_machine(shape: Shape, job: Job) -> Parts:
+    weights = sum(_share(layer, job) * layer.weights.count for layer in shape.experts)
+    adapters = job.lora_rank * sum(_share(layer, job) * layer.weights.lora for layer in shape.experts)
+    trainable = {"frozen": 0, "lora": adapters, "full": weights}[job.mode]
+    frozen = 0 if job.mode == "full" else weights
+    largest = max(_share(layer, job) * layer.weights.largest for layer in shape.experts)
+    kept = [_kept_by_experts(layer, shape, job) for layer in shape.experts]
+    return {
+        "Experts": frozen * job.expert_bytes + trainable * _FP32,
+        # AdamW's step on the CPU takes one tensor at a time, and makes two more of its size.
+        "Gradients and AdamW": trainable * _GRADIENT_AND_MOMENTS + (job.mode == "full") * 2 * largest * _FP32,
+        "Activations": max(kept) if job.gradient_checkpointing else sum(kept),
+    }
+
+
+def _share(layer: Experts, job: Job) -> float:
+    """The first machine's part of a layer. Each rank's is rounded up, as `HostRanks.parts` does."""
+    return min(1, job.local_ranks * math.ceil(layer.count / job.ranks) / layer.count)
+
+
+def _kept_by_experts(layer: Experts, shape: Shape, job: Job) -> float:
+    tokens, share = job.ranks * job.tokens, _share(layer, job)
+    # A token goes once to each rank that holds any of its experts.
+    copies = job.local_ranks * (1 - (1 - share / job.local_ranks) ** layer.chosen)
+    factors = (job.mode == "lora") * share * job.lora_rank * layer.weights.lora * _FP32  # laid out by expert
+    return tokens * job.value_bytes * (copies * shape.width + share * layer.chosen * layer.raised) + factors
+
+
+def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> Parts:
+    trainable = {"frozen": job.lora_rank * shape.dense.lora, "lora": 0, "full": shape.dense.count}[job.mode]
+    frozen = 0 if job.mode == "full" else shape.dense.count
+    gathered = 0.0
+    if job.ranks > 1:  # FSDP2 holds two layers whole, and whatever is outside the layers
+        layers = [block.weights for block in shape.blocks]
+        gathered = (shape.dense.count - sum(layers) + 2 * max(layers)) * job.value_bytes
+        gathered *= 2 if job.mode == "full" else 1  # with their gradients
+    kept = [_kept_by_block(block, job) for block in shape.blocks]
+    loss = shape.vocabulary * _LOSS
+    if job.gradient_checkpointing:  # each layer's input, and the one that is being replayed with its gradients
+        per_token = len(kept) * shape.width * job.value_bytes + max(loss, 2 * max(kept))
+    else:
+        per_token = sum(kept) + loss
+    # On a GPU, AdamW's step takes all tensors at once, and makes one more of each.
+    step = trainable if has_gpu else 2 * min(trainable, shape.dense.largest)
+    return {
+        "Other weights": (frozen * job.value_bytes + trainable * _FP32) / job.ranks + gathered,
+        "Gradients and AdamW": (trainable * _GRADIENT_AND_MOMENTS + step * _FP32) / job.ranks,
+        "Activations": job.tokens * per_token,
+    }
+
+
+def _kept_by_block(block: Block, job: Job) -> float:
+    # Norms compute in fp32, and so do PEFT's adapters.
+    kept = block.outputs * job.value_bytes + block.normed * _FP32
+    if job.mode == "full":
+        return kept + (block.inputs + block.normed) * job.value_bytes
+    return kept + (job.mode == "frozen") * block.inputs * _FP32

@@ -1,0 +1,156 @@
+"""`accelerate-kt estimate`. How near it comes to a real job's peak is for benchmarks/estimate_error.py to say."""
+
+import dataclasses
+import json
+import random
+import re
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+import _accelerate_kt_command
+import accelerate_kt
+from accelerate_kt.estimate.command import main
+from accelerate_kt.estimate.machine import Machine
+from accelerate_kt.estimate.memory import DTYPES, MODES, Job, estimate
+from accelerate_kt.estimate.report import report
+from accelerate_kt.estimate.shape import shape_of
+from accelerate_kt.estimate.source import build as build_on_meta
+from helpers.models import build, transformers_config
+from helpers.training import make_accelerator
+
+
+def shape(kind, experts=4):
+    return shape_of(build_on_meta(transformers_config(kind, experts)))
+
+
+@pytest.fixture(scope="module")
+def large():
+    """Qwen3-30B-A3B's layers, but few of them."""
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+    return shape_of(build_on_meta(transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=3, dtype="bfloat16")))
+
+
+def held(kind, job):
+    model = build(kind, experts=5, dtype=DTYPES[job.dtype]).requires_grad_(job.mode == "full")
+    if job.mode == "lora":
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        model = get_peft_model(model, LoraConfig(r=job.lora_rank, target_modules=[], target_parameters=stacks))
+    return accelerate_kt.describe(make_accelerator().prepare(model)).host_bytes
+
+
+@pytest.mark.parametrize("kind", ["granite", "gpt_oss"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("mode", MODES)
+def test_experts_take_what_the_engine_says(kind, dtype, mode):
+    job = Job(mode, dtype, lora_rank=3)
+    assert estimate(shape(kind, 5), job, has_gpu=False).host["Experts"] == held(kind, job)
+
+
+def test_uneven_shares_are_those_of_real_ranks(ranks):
+    job, sizes = Job("full", ranks=2), shape("granite", 5)
+    first, second = ranks(2).run(held, "granite", job)
+    assert estimate(sizes, job, has_gpu=False).host["Experts"] == first + second
+    assert estimate(sizes, dataclasses.replace(job, machines=2), has_gpu=False).host["Experts"] == pytest.approx(first)
+
+
+@pytest.mark.parametrize("kind", ["granite", "qwen", "gpt_oss"])
+def test_only_a_checkpoint_of_another_layout_is_copied_by_every_rank(tmp_path, kind):
+    build(kind).save_pretrained(tmp_path)
+    is_unstacked = b"experts.0." in (tmp_path / "model.safetensors").read_bytes()
+    assert shape(kind).restacks_experts == is_unstacked
+
+
+def test_loading_grows_with_the_ranks_of_a_machine(large):
+    weights = 2 * sum(layer.weights.count for layer in large.experts)
+    needs = estimate(large, Job("frozen", ranks=8, tokens=1), has_gpu=True)
+    assert needs.host["Experts"] == weights
+    assert needs.host_needed == needs.loading == 8 * weights + needs.host["Python and libraries"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_setting_moves_the_estimate_the_right_way(large, seed):
+    pick = random.Random(seed).choice
+    job = Job(pick(MODES), "bf16", pick([2, 4, 6]), 1, pick([1, 300, 8192]), pick([1, 64]), pick([False, True]))
+
+    def needs(has_gpu, **changes):
+        result = estimate(large, dataclasses.replace(job, **changes), has_gpu)
+        return torch.tensor([result.host_needed, result.gpu_needed], dtype=torch.float64)
+
+    for has_gpu in (False, True):
+        for more in ({"tokens": 2 * job.tokens}, {"dtype": "fp32"}, {"lora_rank": 128}, {"mode": "full"}):
+            assert torch.all(needs(has_gpu, **more) >= needs(has_gpu)), more
+        for less in ({"machines": 2}, {"gradient_checkpointing": True}):
+            assert torch.all(needs(has_gpu, **less) <= needs(has_gpu)), less
+        assert torch.equal(needs(has_gpu, dtype="fp16")[1], needs(has_gpu)[1])
+
+
+@pytest.mark.parametrize(
+    ("machine", "ranks", "verdict"),
+    [
+        (Machine(64e9, (24 * 10**9,)), 1, "fits"),
+        (Machine(64e9, ()), 2, "fits"),
+        (Machine(4e9, ()), 1, "does not fit: too little host memory"),
+        (Machine(64e9, (24 * 10**9, 2 * 10**9)), 2, "does not fit: too little GPU memory"),
+        (Machine(64e9, (24 * 10**9,)), 2, "does not fit: needs 2 GPUs"),
+    ],
+)
+def test_what_fits(large, machine, ranks, verdict):
+    text = report("model", large, Job(ranks=ranks), machine)
+    assert f"This job {verdict}." in text
+    (row,) = re.findall(r"(?m)^lora +bf16 +off .*", text)
+    assert row.endswith("yes" if verdict == "fits" else verdict.replace("does not fit", "no"))
+
+
+@pytest.mark.parametrize(("kind", "is_eager"), [("granite", False), ("gpt_oss", True)])
+def test_activations_that_are_not_counted_are_mentioned(kind, is_eager):
+    assert ("eager attention" in report("model", shape(kind), Job(), Machine(64e9, ()))) == is_eager
+
+
+def test_the_command_needs_only_the_config(tmp_path, monkeypatch, capsys):
+    config = transformers_config("qwen", 4)
+    config.dtype = "float16"
+    config.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["accelerate-kt", "estimate", str(tmp_path), "--mode", "FULL", "--tokens", "2e3"])
+    assert _accelerate_kt_command.main() == 0
+    output = capsys.readouterr().out
+    assert "--mode full --dtype fp16 --ranks 1 --machines 1 --tokens 2000" in output
+    assert len(re.findall(r"(?m)^(frozen|lora|full) +fp(16|32) ", output)) == 12
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "has no config.json"),
+        ("{", "cannot read"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "cannot read .* custom code"),
+        ({"model_type": "llama", "num_hidden_layers": 1}, "LlamaForCausalLM has no routed experts"),
+        ({"model_type": "mixtral", "quantization_config": {"quant_method": "fp8"}}, "is quantised"),
+    ],
+)
+def test_a_model_that_cannot_be_estimated(tmp_path, capsys, config, message):
+    if config is not None:
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    assert main([str(tmp_path)]) == 1
+    assert re.fullmatch(f"accelerate-kt estimate: .*{message}.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("name", "message"), [("no/model", "Hub cannot be reached"), ("./a/b/c", "no folder or file")])
+def test_a_model_that_is_not_here(monkeypatch, capsys, name, message):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)  # its variable is read at import
+    assert main([name]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--tokens", "0"], "1 or more"), (["--dtype", "int4"], "bf16"), (["--machines", "2"], "multiple of --machines")],
+)
+def test_a_bad_flag(capsys, flags, message):
+    with pytest.raises(SystemExit):
+        main(["model", *flags])
+    assert message in capsys.readouterr().err.splitlines()[-1]

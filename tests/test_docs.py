@@ -4,6 +4,7 @@ import runpy
 import pytest
 
 from helpers.commands import ROOT
+from helpers.snippets import needs_ranks, run_snippet, snippets_in
 from tools import catalogue, faults
 from tools.survey import survey
 
@@ -37,3 +38,20 @@ def test_each_fix_has_a_witness(surveyed):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "code"),
+    [pytest.param(page, code, id=f"{page.name}:{line}") for page in PAGES for line, code in snippets_in(page).items()],
+)
+def test_snippet_runs(ranks, tmp_path, page, code):
+    ranks(2 if needs_ranks(code) else 1).run(run_snippet, code, page, tmp_path)
+
+
+def test_a_broken_snippet_is_found_and_fails(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```bash\nls\n```\n\n- A list:\n\n  ```py\n  model.eval()\n  modle.train()\n  ```\n")
+    ((line, code),) = snippets_in(page).items()
+    with pytest.raises(NameError, match="modle") as caught:
+        run_snippet(code, page, tmp_path)
+    assert (line, caught.traceback[-1].lineno + 1) == (8, 9)

@@ -1,5 +1,6 @@
 """The examples, started as their docstrings say, on a tiny model."""
 
+import ast
 import json
 import re
 import sys
@@ -27,6 +28,22 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
+def files_run_by(test_file):
+    """Those that it imports, and those that are named in a test that starts a process."""
+    for node in ast.walk(ast.parse(test_file.read_text("utf-8"))):
+        match node:
+            case ast.Import(names=[ast.alias(name=module)]) | ast.ImportFrom(module=module):
+                yield f"{module}.py"
+            case ast.FunctionDef(name=name) if name.startswith("test_"):
+                source = ast.unparse(node)
+                yield from re.findall(r"(\w+\.py)'", source) if re.search(r"\b(launch|run)\(", source) else ()
+
+
+def test_every_example_is_run_by_a_test():
+    run = {name for file in (ROOT / "tests").glob("test_*.py") for name in files_run_by(file)}
+    assert [script.name for script in (ROOT / "examples").rglob("*.py") if script.name not in run] == []
+
+
 def assert_experts_were_trained(checkpoint, adapter):
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(checkpoint), adapter)
     factors = [p for name, p in model.named_parameters() if ".experts." in name and "lora_B" in name]
@@ -37,10 +54,10 @@ def assert_experts_were_trained(checkpoint, adapter):
 
 
 @pytest.mark.parametrize(
-    ("script", "processes"), [("plain_loop", 2), ("with_trainer", 2), ("with_trl", 2), ("with_trl", 1)]
+    ("script", "processes"), [("plain_loop.py", 2), ("with_trainer.py", 2), ("with_trl.py", 2), ("with_trl.py", 1)]
 )
 def test_unchanged_script(checkpoint, tmp_path, script, processes):
-    file = ROOT / "examples" / f"{script}.py"
+    file = ROOT / "examples" / script
     result = launch(tmp_path, "--use_kt", "--num_processes", processes, file, checkpoint, "adapter")
     assert f"This rank holds {8 // processes} of their 8 experts" in result.stderr
     assert_experts_were_trained(checkpoint, tmp_path / "adapter")

@@ -124,6 +124,7 @@ def test_other_forms(job, announced, written, clean):
         (FSDP2 + "\tfsdp_offload_params: true", "line 5, column 1: YAML allows no tab here"),
         (FSDP2 + " fsdp_offload_params: true", "line 5, column 2: .* indent the keys of a section alike"),
         ('{"distributed_type": "NO",\n"debug": "sure"}', "line 2: `debug` is 'sure'"),
+        ("distributed_type:\xa0FSDP\nnum_processes: 2", "Line 1 has a no-break space"),
         ("", "is empty"),
         ("- distributed_type: FSDP", "holds no `key: value` lines"),
         (PLAIN.encode("utf-16"), "Save it as UTF-8"),

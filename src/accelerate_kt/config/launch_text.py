@@ -47,5 +47,8 @@ def _explained(error: yaml.YAMLError, path: str, text: str) -> str:
     place = f"{path}, line {mark.line + 1}, column {mark.column + 1}"
     if text[mark.index : mark.index + 1] == "\t":
         return f"{place}: YAML allows no tab here. Use spaces."
+    if (odd_space := text.find("\xa0", 0, mark.index)) >= 0:  # as text copied from a web page has
+        line = text.count("\n", 0, odd_space) + 1
+        return f"{place}: {error.problem}. Line {line} has a no-break space, which YAML does not take for a space."
     start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"{place}: {error.problem}{start}. Write `key: value`, and indent the keys of a section alike."

@@ -1,14 +1,18 @@
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
+from accelerate_kt.config.keys import ENABLED
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
 from accelerate_kt.context_parallel.fsdp_settings import fsdp2_plugin
 from accelerate_kt.deepspeed_cpu import with_gloo
+from accelerate_kt.faults.patience import patiently
+from accelerate_kt.faults.watch import current_watch, start_watch
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
 from accelerate_kt.patching.patch import add, around
 
@@ -24,11 +28,20 @@ kt_config_default = add(
 @around(
     PartialState,
     "__init__",
-    why="With no accelerator, each rank of an FSDP2 or KT job would take itself for the only one.",
+    why="With no accelerator, each rank of an FSDP2 or KT job would take itself for the only one. A KT job's ranks "
+    "begin to watch each other here.",
     until=UNTIL_CPU_FSDP2,
 )
 def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
+    had_group = _has_process_group()
     original(self, cpu or (not PartialState._shared_state and must_run_on_cpu()), **kwargs)
+    # This early, because memory most often runs out while loading. Only here are all ranks known to be making the call.
+    if not had_group and _has_process_group() and ENABLED.from_environment():
+        start_watch()
+
+
+def _has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 @around(
@@ -44,14 +57,16 @@ def prepare_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 @around(
     PartialState,
     "wait_for_everyone",
-    why="Under FSDP and DeepSpeed upstream's barrier names a device, and on CPU there is none.",
+    why="Under FSDP and DeepSpeed upstream's barrier names a device, and on CPU there is none. In a KT job it "
+    "must outlast a slow load or save.",
     until=UNTIL_CPU_FSDP2,
 )
 def wait_for_everyone(original: Original, self: PartialState) -> None:
-    if self.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED) and self.device.type == "cpu":
-        torch.distributed.barrier()
-    else:
-        original(self)
+    with patiently(self.device) if current_watch() and self.use_distributed else nullcontext():
+        if self.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED) and self.device.type == "cpu":
+            torch.distributed.barrier()
+        else:
+            original(self)
 
 
 @around(

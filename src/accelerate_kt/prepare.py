@@ -17,6 +17,7 @@ from accelerate_kt.experts.placement import give_fp32_masters
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
 from accelerate_kt.experts.summary import describe
+from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
 from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
@@ -40,7 +41,8 @@ def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[An
     # confuse. So it gets the model alone first, then each optimizer, then the rest: a scheduler needs its optimizer.
     optimizers = [obj for obj in objects if isinstance(obj, Optimizer)]
     if models or optimizers:
-        with Ranks().failing_together():
+        # The host's group waits for a rank that is still loading, where the job's own would time out.
+        with (Ranks() if accelerator.state.kt_config is None else host_ranks()).failing_together():
             _check_optimizers(optimizers, models, accelerator._models)
     prepared: dict[int, Any] = {id(model): _prepare_sharded(accelerator, model, optimizers) for model in models}
     prepared |= {id(optimizer): accelerator.prepare_optimizer(optimizer) for optimizer in optimizers}
@@ -110,10 +112,13 @@ def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
     plugin.validate_distributed_setup(
         accelerator.distributed_type, is_fsdp2=accelerator.is_fsdp2, num_processes=accelerator.num_processes
     )
+    watch = start_watch()
     if plain := [model for model in models if not kernel_wrappers(model) and not hosted_layers(model)]:
         with _failing_together(accelerator):
             _require_supported_job(accelerator)
             settings = settings_of(plugin)
+            if watch is not None:
+                watch.set_timeout(settings.get(keys.TIMEOUT, keys.TIMEOUT.default))
             for model in plain:
                 attach(model, settings)
             candidates = [model for model in plain if any(True for _ in model.parameters())]

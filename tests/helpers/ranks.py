@@ -7,13 +7,14 @@ import pickle
 import socket
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
 TIMEOUT = 120
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
 def free_port():
@@ -41,7 +42,7 @@ def heard():
         logger.removeHandler(handler)
 
 
-def _serve(rank, size, port, pipe):
+def become_rank(rank, size, port):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -49,14 +50,19 @@ def _serve(rank, size, port, pipe):
         LOCAL_WORLD_SIZE=str(size),
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
+        GLOO_SOCKET_IFNAME=LOOPBACK,
         OMP_NUM_THREADS="1",
         ACCELERATE_USE_CPU="true",
     )
     torch.set_num_threads(1)
+
+
+def _serve(rank, size, port, pipe):
+    become_rank(rank, size, port)
     torch.distributed.init_process_group("gloo")
     environment = dict(os.environ)
-    while True:
-        function, args, kwargs = pickle.loads(pipe.recv_bytes())
+    while call := pipe.recv_bytes():
+        function, args, kwargs = pickle.loads(call)
         try:
             reply = True, function(*args, **kwargs)
         except BaseException:
@@ -98,7 +104,11 @@ class RankPool:
         return [replies[rank][1] for rank in range(self.size)]
 
     def close(self):
+        for pipe in self.pipes:
+            with suppress(OSError):
+                pipe.send_bytes(b"")  # a rank that is killed would be reported as a fault
         for process in self.processes:
+            process.join(2)
             process.kill()
             process.join()
         self.processes, self.pipes = [], []

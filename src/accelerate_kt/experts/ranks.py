@@ -5,6 +5,7 @@ import functools
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from accelerate_kt.faults.patience import patient_group
 from accelerate_kt.ranks import Ranks
 
 
@@ -13,7 +14,7 @@ class HostRanks(Ranks):
 
     def __init__(self) -> None:
         # A group of its own: the default one may be NCCL, and FSDP2 uses it while tokens travel.
-        super().__init__(dist.new_group(backend="gloo"))
+        super().__init__(patient_group())
         # Named, because unnamed meshes over the same ranks compare equal, and this must never pass for FSDP2's.
         self.mesh = DeviceMesh.from_group(self.group, "cpu", mesh_dim_names=("kt_experts",))
 

@@ -1,10 +1,14 @@
 """Failing, rather than hanging, when rank 0 comes to a collective alone."""
 
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from accelerate_kt.faults.watch import current_watch
+
 TIMEOUT = timedelta(seconds=60)
+_POLL = 0.02  # seconds. The store's own `wait` logs a warning each time that it gives up.
 _arrivals = 0
 
 
@@ -15,14 +19,24 @@ def require_all_ranks(action: str) -> None:
     keys = [f"accelerate_kt/arrival/{_arrivals}/{rank}" for rank in range(dist.get_world_size())]
     store.set(keys[dist.get_rank()], "")
     if dist.get_rank() == 0:
-        try:
-            store.wait(keys, TIMEOUT)
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"Rank 0 began to {action}, but after {TIMEOUT.seconds} s the other ranks had not. The model is "
-                "split between ranks, so make the call on all of them, outside any `if is_main_process`. "
-                "Only rank 0 writes the result."
-            ) from error
+        _wait_for(store, keys, action)
         for key in keys:
             store.delete_key(key)
     _arrivals += 1
+
+
+def _wait_for(store: dist.Store, keys: list[str], action: str) -> None:
+    """In a KT job, the time counts only once the other ranks are stuck elsewhere, so they may be slow."""
+    watch, start = current_watch(), time.monotonic()
+    limit = TIMEOUT.total_seconds() if watch is None else min(TIMEOUT.total_seconds(), watch.timeout)
+    while not store.check(keys):
+        time.sleep(_POLL)
+        if time.monotonic() - start < limit:
+            continue
+        others = watch.others_stuck(limit) if watch else ""
+        if (others or not watch) and (absent := [str(rank) for rank, key in enumerate(keys) if not store.check([key])]):
+            raise RuntimeError(
+                f"Rank 0 began to {action}, but after {limit:g} s rank {', '.join(absent)} had not. The model is "
+                "split between ranks, so make the call on all of them, outside any `if is_main_process`, and after "
+                f"the same forward passes. Only rank 0 writes the result.{others}"
+            )

@@ -12,6 +12,7 @@ from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.placement import give_fp32_masters, hidden
 from accelerate_kt.experts.ranks import HostRanks, host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
+from accelerate_kt.faults.passes import watch_passes
 from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
@@ -48,6 +49,7 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
         vars(model)[SHARDED_BY_PREPARE] = True
     if splits:
         _behave_as_under_ddp(model)
+        watch_passes(root_unit(model))
     if has_experts:
         _order_exchanges(model)
         gather_before_saving(model)

@@ -1,0 +1,44 @@
+"""Waiting for other ranks without torch's time limits. The watch ends a wait that cannot succeed."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from accelerate_kt.ranks import Ranks
+
+PATIENCE = timedelta(days=1)
+
+
+def patient_group() -> "dist.ProcessGroup":
+    """A new gloo group of all ranks. Collective."""
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
+def gate() -> Ranks:
+    """Where ranks meet before a forward pass. A group of its own, so that nothing else can pair up with that."""
+    return _gate_of(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _gate_of(world: "dist.ProcessGroup") -> Ranks:
+    return Ranks(patient_group())
+
+
+@contextmanager
+def patiently(device: torch.device) -> Iterator[None]:
+    """Lift the limit of the job's own group, which torch can do for gloo and NCCL."""
+    if device.type not in ("cpu", "cuda") or not dist.is_initialized():
+        yield
+        return
+    world: Any = dist.group.WORLD
+    limit = world._get_backend(device).options._timeout
+    dist.distributed_c10d._set_pg_timeout(max(limit, PATIENCE))
+    try:
+        yield
+    finally:
+        dist.distributed_c10d._set_pg_timeout(limit)

@@ -1,0 +1,323 @@
+"""What the ranks of a job do in tests/test_faults.py. Each function is one rank's whole script."""
+
+import atexit
+import ctypes
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from helpers.models import VOCAB, build
+from helpers.training import batch, make_accelerator, make_optimizer, prepared
+
+TIMEOUT = 3
+SLOW = float(os.environ.get("SLOW_SECONDS", TIMEOUT + 2))
+FOR_EVER = 3600
+
+
+class Rank:
+    """After one good step."""
+
+    def __init__(self, **model):
+        self.accelerator, self.model, self.optimizer = prepared({"kind": "stacked"} | model)
+        self.number = self.accelerator.process_index
+        self.step()
+        self.accelerator.wait_for_everyone()
+
+    def forward(self, ids=None):
+        ids = batch(0) if ids is None else ids
+        return self.model(input_ids=ids, labels=ids)["loss"]
+
+    def step(self):
+        self.accelerator.backward(self.forward())
+        self.update()
+
+    def update(self):
+        self.accelerator.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def before_experts(self, number, action):
+        """On that rank alone, in the middle of each forward pass."""
+        if self.number == number:
+            return self.model.layers[1].experts.register_forward_pre_hook(lambda _, args: action(args))
+        return None
+
+    def extra_forward(self, number):
+        if self.number == number:
+            strike()
+            self.forward()
+
+
+def strike(number=None, *also):
+    """Notes the time of the fault."""
+    Path("struck").touch()
+    for pid in (*also, os.getpid()) if number else ():
+        os.kill(pid, number)
+
+
+def watcher():
+    (child,) = psutil.Process().children()
+    return child.pid
+
+
+def refused_by_the_engine(args):
+    strike()
+    return args[0], args[1], args[2][:, :1]
+
+
+def killed():
+    rank = Rank()
+    rank.before_experts(1, lambda _: strike(signal.SIGKILL))
+    rank.step()
+
+
+def killed_while_loading():
+    if make_accelerator().process_index == 1:
+        strike(signal.SIGKILL)
+    time.sleep(FOR_EVER)
+
+
+def killed_with_the_store_and_live_workers():
+    rank = Rank()
+    batches = iter(DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
+    next(batches)
+    if rank.number == 0:
+        strike(signal.SIGKILL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ctypes.PyDLL(None).sleep(FOR_EVER)  # holds the GIL
+
+
+def killed_with_its_watcher():
+    rank = Rank()
+    rank.before_experts(1, lambda _: strike(signal.SIGKILL, watcher()))
+    rank.step()
+
+
+def crashed():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    rank = Rank()
+    rank.before_experts(1, lambda _: strike(signal.SIGSEGV))
+    rank.step()
+
+
+def terminated():
+    rank = Rank()
+    rank.before_experts(1, lambda _: strike(signal.SIGTERM))
+    rank.step()
+
+
+def suspended():
+    rank = Rank()
+    rank.before_experts(1, lambda _: strike(signal.SIGSTOP))
+    rank.step()
+
+
+def machine_lost():
+    rank = Rank()
+    time.sleep(1)  # so that its watcher has been heard
+    rank.before_experts(1, lambda _: strike(signal.SIGSTOP, watcher()))
+    rank.step()
+
+
+def out_of_memory():
+    def limit(_):
+        strike()
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**24, resource.RLIM_INFINITY))
+
+    rank = Rank()
+    tokens = torch.ones(1, 16).expand(2**22, 16)
+    choices = torch.zeros(1, 2, dtype=torch.long).expand(len(tokens), 2)
+    rank.before_experts(1, lambda args: limit(args) or (tokens, choices, tokens[:, :2]))
+    rank.step()
+
+
+def raised():
+    rank = Rank()
+    rank.before_experts(1, refused_by_the_engine)
+    rank.step()
+
+
+def caught_then_next_step():
+    rank = Rank()
+    rank.before_experts(1, refused_by_the_engine)
+    for _ in range(2):
+        with suppress(ValueError):
+            rank.step()
+
+
+def caught_then_busy():
+    rank = Rank(kind="listed")
+    if rank.number == 1:
+        rank.model.layers[1].router.register_forward_pre_hook(lambda *_: strike() or bytearray(2**62))
+    with suppress(MemoryError):
+        rank.step()
+    time.sleep(FOR_EVER)
+
+
+def caught_in_backward():
+    def spoil(args):
+        args[0].register_hook(lambda _: strike() or 1 / 0)
+
+    rank = Rank()
+    rank.before_experts(1, spoil)
+    with suppress(ZeroDivisionError):
+        rank.step()
+    rank.accelerator.wait_for_everyone()
+
+
+def extra_forward_at_a_barrier():
+    rank = Rank()
+    rank.extra_forward(0)
+    rank.accelerator.wait_for_everyone()
+
+
+def extra_forward_at_an_all_gather():
+    rank = Rank()
+    loss = rank.forward()
+    rank.extra_forward(1)
+    loss.backward()
+
+
+def extra_forward_at_an_update():
+    rank = Rank()
+    rank.forward().backward()
+    rank.extra_forward(1)
+    rank.update()
+
+
+def extra_forward_on_rank_0_at_a_save():
+    rank = Rank()
+    rank.extra_forward(0)
+    rank.accelerator.save_state("state")
+
+
+def extra_forward_on_rank_1_at_a_save():
+    rank = Rank()
+    rank.extra_forward(1)
+    rank.accelerator.save_state("state")
+
+
+def extra_forward_at_the_end():
+    rank = Rank()
+    rank.extra_forward(0)
+    rank.accelerator.end_training()
+
+
+def extra_forward_at_an_exit_that_hangs():
+    atexit.register(time.sleep, FOR_EVER)
+    Rank().extra_forward(0)
+
+
+def longer_generation():
+    rank = Rank(kind="qwen", mode="lora")
+    strike()
+    length = 2 + rank.number
+    rank.model.generate(batch(0), min_new_tokens=length, max_new_tokens=length, synced_gpus=False)
+    rank.accelerator.wait_for_everyone()
+
+
+def slow_steps():
+    rank = Rank()
+    hook = rank.before_experts(1, lambda _: time.sleep(SLOW))
+    rank.step()
+    if hook:
+        hook.remove()
+    if rank.number == 0:
+        time.sleep(SLOW)
+    rank.step()
+
+
+def held_gil():
+    rank = Rank()
+    if rank.number == 1:
+        time.sleep(SLOW)
+    rank.accelerator.wait_for_everyone()  # the last that rank 0 could report is a long wait
+    if rank.number == 0:
+        ctypes.PyDLL(None).sleep(int(SLOW))
+    rank.step()
+
+
+def slow_loading():
+    accelerator = make_accelerator()
+    if accelerator.process_index == 0:
+        time.sleep(SLOW)
+    model = build("stacked")
+    accelerator.prepare(model, make_optimizer(model))
+
+
+class SlowOnRank0:
+    def state_dict(self):
+        time.sleep(SLOW * (dist.get_rank() == 0))
+        return {}
+
+    def load_state_dict(self, _):
+        self.state_dict()
+
+
+def slow_save_and_load():
+    rank = Rank()
+    rank.accelerator.register_for_checkpointing(SlowOnRank0())
+    rank.accelerator.save_state("state")
+    rank.accelerator.wait_for_everyone()
+    rank.accelerator.load_state("state")
+    rank.step()
+
+
+def late_for_a_save_and_a_barrier():
+    rank = Rank()
+    time.sleep(SLOW * rank.number)
+    rank.accelerator.save_state("state")
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    time.sleep(2 * rank.number)
+    rank.accelerator.wait_for_everyone()
+
+
+def error_on_every_rank():
+    rank = Rank()
+    hook = rank.before_experts(rank.number, refused_by_the_engine)
+    with pytest.raises(ValueError, match="one weight for each index"):
+        rank.step()
+    hook.remove()
+    time.sleep(SLOW * rank.number)
+    with torch.no_grad():
+        rank.forward(torch.randint(VOCAB, (1, 3)))
+
+
+def forked_children():
+    rank = Rank()
+    assert len(list(DataLoader(range(4), num_workers=2, multiprocessing_context="fork"))) == 4
+    for target, argument in ((os._exit, 3), (signal.raise_signal, signal.SIGKILL)):
+        child = multiprocessing.get_context("fork").Process(target=target, args=(argument,))
+        child.start()
+        child.join()
+    time.sleep(1)
+    rank.step()
+
+
+def paused_by_its_user():
+    rank = Rank()
+    if not os.fork():
+        time.sleep(SLOW)
+        os.kill(os.getppid(), signal.SIGCONT)
+        os._exit(0)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    rank.step()
+
+
+def exits_at_different_times():
+    rank = Rank()
+    if rank.number == 1:
+        os._exit(0)
+    rank.accelerator.end_training()
+    time.sleep(SLOW * (rank.number == 2))

@@ -1,0 +1,1 @@
+"""Private: the formats in which publishers store quantised weights."""

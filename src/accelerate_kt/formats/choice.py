@@ -1,0 +1,22 @@
+"""The format that a model's `quantization_config` names."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from accelerate_kt.formats.block_fp8 import BlockFp8
+from accelerate_kt.formats.format import Format
+from accelerate_kt.formats.mxfp4 import Mxfp4
+from accelerate_kt.formats.packed_int4 import PackedInt4
+
+_BY_METHOD: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+    "fp8": BlockFp8,
+    "mxfp4": Mxfp4,
+    "compressed-tensors": PackedInt4,
+}
+
+
+def format_of(settings: Mapping[str, Any]) -> Format:
+    """Raises a `ValueError` whose text is a clause, for the caller to say which model it is about."""
+    if (method := settings.get("quant_method", "")) not in _BY_METHOD:
+        raise ValueError(f"its method is `{method}`, and only these can be read: {', '.join(_BY_METHOD)}")
+    return _BY_METHOD[method](settings)

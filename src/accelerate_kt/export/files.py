@@ -1,0 +1,110 @@
+"""Listing the tensors in any layout of files, and reading them one at a time."""
+
+import functools
+import json
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+
+class Stored(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[], Tensor]  # do not write into the result
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+Tensors = dict[str, Stored]
+
+
+def held(tensor: Tensor) -> Stored:
+    return Stored(tensor.shape, tensor.dtype, lambda: tensor)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with _blaming(path):
+        if not isinstance(value := json.loads(path.read_bytes()), dict):
+            raise ValueError("it does not hold a JSON object")
+    return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    """Keys keep their order, since in PEFT's patterns the first match wins."""
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
+
+
+def tensors_in(path: Path) -> Tensors:
+    """`path` is a safetensors file or an index of them, a file of torch's, or a distributed checkpoint's folder."""
+    if path.suffix == ".json":
+        return _indexed(path)
+    with _blaming(path):
+        if path.is_dir():
+            return _distributed(path)
+        if path.suffix == ".safetensors":
+            return {name: held(t)._replace(read=functools.partial(_read, path, name)) for name, t in _map(path).items()}
+        return mapped(path)
+
+
+def mapped(path: Path) -> Tensors:
+    """One file, opened once. That suits an adapter's many small tensors, but what is read stays mapped."""
+    with _blaming(path):
+        return {name: held(value) for name, value in _map(path).items() if isinstance(value, Tensor)}
+
+
+def _map(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _indexed(index: Path) -> Tensors:
+    places = read_json(index).get("weight_map", {})
+    shards = {shard: tensors_in(index.parent / shard) for shard in sorted(set(places.values()))}
+    if absent := [name for name, shard in places.items() if name not in shards[shard]]:
+        raise ValueError(f"{index} lists `{absent[0]}`, which is not in {places[absent[0]]}. Restore both files.")
+    return {name: stored for tensors in shards.values() for name, stored in tensors.items()}
+
+
+def _distributed(folder: Path) -> Tensors:
+    entries: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+
+    @functools.lru_cache(1)  # stacked experts are asked for once for each expert
+    def read(key: str) -> Tensor:
+        values = {key: torch.empty(entries[key].size, dtype=entries[key].properties.dtype)}
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        with _blaming(folder), warnings.catch_warnings(action="ignore"):  # that there is no process group
+            dcp.load(values, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
+        return values[key]
+
+    return {
+        key.removeprefix("model."): Stored(entry.size, entry.properties.dtype, functools.partial(read, key))
+        for key, entry in entries.items()
+        if isinstance(entry, dcp.TensorStorageMetadata)
+    }
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    damage = (SafetensorError, dcp.CheckpointException, pickle.UnpicklingError, EOFError)
+    try:
+        yield
+    except (*damage, OSError, RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path} cannot be read: {cause.rstrip('.')}. Restore it from a good copy.") from error

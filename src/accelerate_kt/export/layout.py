@@ -1,0 +1,186 @@
+"""Where each value of a model's parameters lies in the base's files.
+
+Transformers renames, stacks, joins and permutes tensors as it loads them. Its own conversions are run here on
+positions in place of values, so whatever it would do at loading, the merge puts each value where it will be looked for.
+"""
+
+import copy
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import EllipsisType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from accelerate_kt.export.base import Base
+
+_CHUNK = 2**23  # values
+Rows = slice | EllipsisType
+Positions = slice | Tensor
+
+
+class Part(NamedTuple):
+    """`parameter[rows].flatten()[positions]` is `stored[stored_rows].flatten()[stored_positions]`."""
+
+    parameter: str
+    rows: Rows
+    stored_rows: Rows
+    positions: Positions = slice(None)
+    stored_positions: Positions = slice(None)
+
+
+@dataclass(eq=False)
+class _Group:
+    """Stored tensors that one conversion takes together."""
+
+    converter: Any
+    name: str  # of its first parameter
+    keys: dict[str, list[str]] = field(default_factory=dict)  # by the pattern that they match
+
+    @property
+    def parameters(self) -> list[str]:
+        first = self.converter.target_patterns[0]
+        return [self.name.replace(first, pattern) for pattern in self.converter.target_patterns]
+
+
+class Layout:
+    def __init__(self, base: Base, model: nn.Module) -> None:
+        self.base, self.model = base, model
+        self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self.keys: dict[str, list[str]] = defaultdict(list)  # by parameter
+        self.ties: dict[int, list[str]] = {}  # the names of each parameter
+        for name, value in self.state.items():
+            self.ties.setdefault(id(value), []).append(name)
+        self._renamed: dict[str, str] = {}
+        self._groups: dict[str, _Group] = {}
+        transforms = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        prefix, groups = getattr(model, "base_model_prefix", None), dict[str, _Group]()
+        for key in sorted(base.tensors, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, self.state)
+            if name not in self.state:
+                name, pattern = key, None
+            if pattern is not None:
+                group = self._groups[key] = groups.setdefault(name, _Group(by_pattern[pattern], name))
+                group.keys.setdefault(pattern, []).append(key)
+            elif name in self.state:
+                self._renamed[key] = name
+            for parameter in self.parameters_in(key):
+                self.keys[parameter].append(key)
+        self.keys = dict(self.keys)
+        self._traced = functools.lru_cache(2)(self._trace)
+
+    def parameters_in(self, key: str) -> list[str]:
+        """None, if the model does not load this tensor."""
+        if key in self._groups:
+            return self._groups[key].parameters
+        return [self._renamed[key]] if key in self._renamed else []
+
+    def keys_of(self, parameter: str) -> list[str]:
+        """The files may have a tied weight under just one of its names."""
+        tied = self.ties.get(id(self.state.get(parameter)), [])
+        return next((self.keys[name] for name in (parameter, *tied) if name in self.keys), [])
+
+    def stored_name(self, parameter: str) -> str | None:
+        """If it is stored just as the model has it."""
+        return next((key for key in self.keys_of(parameter) if key in self._renamed), None)
+
+    def parts(self, key: str) -> Iterator[Part]:
+        """Small ones where that is possible: an expert, or some rows."""
+        if (group := self._groups.get(key)) is None:
+            for name in self.parameters_in(key):
+                shape = self.state[name].shape
+                self._require_shape(name, self.base.tensors[key].shape, shape)
+                step = max(_CHUNK // max(shape[1:].numel(), 1), 1)
+                for rows in [slice(top, top + step) for top in range(0, shape[0], step)] if shape else [...]:
+                    yield Part(name, rows, rows)  # type: ignore[arg-type]
+            return
+        pattern, keys = next(item for item in group.keys.items() if key in item[1])
+        if not self._is_by_expert(group):
+            yield from self._traced(group)[key]
+        elif len(self.base.tensors[key].shape) < 3:
+            rows = slice(expert := keys.index(key), expert + 1)
+            yield from (part._replace(rows=rows) for part in self._traced(group)[group.keys[pattern][0]])
+        else:
+            for expert, part in itertools.product(range(len(self.state[group.name])), self._traced(group)[key]):
+                yield part._replace(rows=slice(expert, expert + 1), stored_rows=slice(expert, expert + 1))
+
+    def read(self, parameter: str) -> Tensor:
+        """As the model would load it."""
+        keys = self.keys_of(parameter)
+        if key := self.stored_name(parameter):
+            self._require_shape(parameter, self.base.tensors[key].shape, self.state[parameter].shape)
+            return self.base.tensors[key].read()
+        value = torch.empty(self.state[parameter].shape, dtype=self.base.tensors[keys[0]].dtype)
+        for key in keys:
+            stored = self.base.tensors[key].read()
+            for part in self.parts(key):
+                if self.state[part.parameter] is self.state[parameter]:
+                    value[part.rows].view(-1)[part.positions] = stored[part.stored_rows].flatten()[
+                        part.stored_positions
+                    ]
+        return value
+
+    def _is_by_expert(self, group: _Group) -> bool:
+        """Then one expert is traced for all, since a layer's positions would take four times its own memory."""
+        shapes = [self.state[name].shape for name in group.parameters]
+        if any(len(shape) != 3 for shape in shapes):
+            return False
+        firsts = [(self.base.tensors[keys[0]].shape, len(keys)) for keys in group.keys.values()]
+        counts = {
+            count if len(shape) == 2 else shape[0] if len(shape) == 3 and count == 1 else 0 for shape, count in firsts
+        }
+        return len(counts | {shape[0] for shape in shapes}) == 1
+
+    def _trace(self, group: _Group) -> dict[str, list[Part]]:
+        rows: Rows = slice(1) if self._is_by_expert(group) else ...
+        converter, spans, count = copy.deepcopy(group.converter), {}, 0
+        for pattern, keys in group.keys.items():
+            for key in keys if rows is ... else keys[:1]:
+                shape = self.base.tensors[key].shape
+                shape = shape if rows is ... or len(shape) < 3 else torch.Size([1, *shape[1:]])
+                spans[key] = range(count, count := count + shape.numel())
+                converter.add_tensor(group.name, key, pattern, torch.arange(spans[key].start, count).view(shape))
+        model = SimpleNamespace(get_parameter=lambda name: self.state[name][rows])
+        try:
+            results = converter.convert(group.name, model=model, config=self.model.config)
+        except Exception as error:
+            raise self._untraceable(group) from error
+        parts: dict[str, list[Part]] = {key: [] for key in spans}
+        for name in group.parameters:
+            origins = results[name][0] if isinstance(results.get(name), list) else results.get(name)
+            if origins is None or origins.dtype != torch.int64 or torch.bincount(origins.flatten()).max() > 1:
+                raise self._untraceable(group)
+            self._require_shape(name, origins.shape, self.state[name][rows].shape)
+            origins = origins.flatten()
+            for key, span in spans.items():
+                if len(found := torch.nonzero((origins >= span.start) & (origins < span.stop)).flatten()):
+                    parts[key].append(Part(name, ..., ..., _as_slice(found), _as_slice(origins[found] - span.start)))
+        return parts
+
+    def _require_shape(self, name: str, stored: torch.Size, wanted: torch.Size) -> None:
+        if stored != wanted:
+            raise ValueError(
+                f"The files of {self.base.name} give `{name}` the shape {list(stored)}, and its config.json gives it "
+                f"{list(wanted)}. Give a --base that Transformers can load."
+            )
+
+    def _untraceable(self, group: _Group) -> ValueError:
+        return ValueError(
+            f"Transformers builds `{group.name}` from the files of {self.base.name} in a way that cannot be undone "
+            "here. Load the model in Transformers, and use PEFT's `merge_and_unload` and `save_pretrained`."
+        )
+
+
+def _as_slice(positions: Tensor) -> Positions:
+    """Most are a run, which needs no gathering."""
+    return slice(int(positions[0]), int(positions[-1]) + 1) if (positions.diff() == 1).all() else positions

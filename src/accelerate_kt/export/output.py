@@ -1,0 +1,32 @@
+"""An output folder that appears whole or not at all."""
+
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accelerate_kt.checkpoints import atomic
+
+
+def require_new(folder: Path) -> None:
+    """That also keeps it from being the source or the base."""
+    if folder.is_symlink() or folder.exists():
+        raise ValueError(f"{folder} already exists, and export never overwrites. Name a new folder.")
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    draft = atomic.draft_of(folder)
+    shutil.rmtree(draft.parent, ignore_errors=True)  # what a killed export left
+    # Schedulers end a job with SIGTERM, which would otherwise skip the clearing up.
+    handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        require_new(folder)
+        atomic.publish(draft, folder, ())
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        shutil.rmtree(draft.parent, ignore_errors=True)

@@ -1,0 +1,104 @@
+"""What training changed, by the model's parameters. Every tensor of the source must find its place in the base."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from accelerate_kt.export import earlier_stack
+from accelerate_kt.export.base import Base
+from accelerate_kt.export.experts import experts_by_layer
+from accelerate_kt.export.files import Tensors
+from accelerate_kt.export.layout import Layout
+from accelerate_kt.export.lora import Lora
+from accelerate_kt.export.outline import outline_for, parameter_name
+from accelerate_kt.export.same_base import OTHER_BASE, require_same_base
+from accelerate_kt.export.sites import require_plain_lora, sites_of
+from accelerate_kt.export.source import Source
+
+
+@dataclass
+class Update:
+    source: Source
+    layout: Layout
+    loras: dict[str, Lora] = field(default_factory=dict)
+    copies: Tensors = field(default_factory=dict)  # `modules_to_save`, which a tied weight does not share
+    weights: Tensors = field(default_factory=dict)  # the model's own, whether they changed or not
+
+    def changed_weights(self) -> list[str]:
+        names = tqdm(self.weights, "Comparing with the base", unit="tensor", leave=False, delay=1)
+        return [n for n in names if not _is_same(self.weights[n].read(), self.layout.read(n))]
+
+
+def read_update(source: Source, base: Base) -> Update:
+    if source.adapter is not None:
+        require_plain_lora(source.adapter)
+    shapes = {key: stored.shape for key, stored in source.tensors.items()}
+    update = Update(source, Layout(base, outline_for(base, shapes, source.is_as_stored)))
+    rest = dict(source.tensors)
+    if source.adapter is not None:
+        _take_adapter(update, rest, source.adapter)
+    for key, stored in rest.items():
+        update.weights[parameter_name(key)] = stored
+    for name, stored in (*update.weights.items(), *update.copies.items()):
+        _require_place(update, name, stored.shape)
+    for name, lora in update.loras.items():
+        rows, columns = lora.b.shape[-2], lora.a.shape[-1]
+        _require_place(
+            update, name, (*lora.a.shape[:-2], *((columns, rows) if lora.is_transposed else (rows, columns)))
+        )
+        if not (lora.a.isfinite().all() and lora.b.isfinite().all()):
+            raise ValueError(f"The LoRA of `{name}` has NaN or infinite values. Export an earlier checkpoint.")
+    if not (update.loras or update.copies or update.weights):
+        raise ValueError(f"{source.folder} holds no tensors. Export another checkpoint.")
+    require_same_base(source, update.layout)
+    return update
+
+
+def _take_adapter(update: Update, rest: Tensors, config: dict[str, Any]) -> None:
+    folder, layers = update.source.folder, experts_by_layer(update.layout)
+    fused = earlier_stack.fused_loras(folder, config)
+    if fused and fused.keys() != layers.keys():
+        raise ValueError(
+            f"{earlier_stack.FUSED} has LoRA for the layers {sorted(fused)}, and {update.layout.base.name} has gated "
+            f"experts in {sorted(layers)}. {OTHER_BASE}"
+        )
+    for number, projections in fused.items():
+        wanted = [(lora.a.shape[::2], lora.b.shape[:2]) for lora in layers[number].split({})]
+        if [(lora.a.shape[::2], lora.b.shape[:2]) for lora in projections] != wanted:
+            raise ValueError(f"{earlier_stack.FUSED} does not fit the experts of layer {number}. {OTHER_BASE}")
+        update.loras |= layers[number].join(projections)
+    sites, saved = sites_of(config, update.layout.model) if rest or not fused else ([], [])
+    sites = [site for site in sites if site.parameter not in update.loras]
+    if absent := [key for key in (*(key for site in sites for key in site.keys), *saved) if key not in rest]:
+        raise ValueError(
+            f"By its configuration the adapter has `{absent[0]}` on {update.layout.base.name}, but {folder} lacks it "
+            f"and {len(absent) - 1} more. Either it was not saved whole, or it trained on another model. {OTHER_BASE}"
+        )
+    for site in sites:
+        for key, shape in zip(site.keys, site.shapes, strict=True):
+            if rest[key].shape != shape:
+                raise ValueError(
+                    f"`{key}` has the shape {list(rest[key].shape)}, but {update.layout.base.name} and the adapter's "
+                    f"configuration call for {list(shape)}. {OTHER_BASE}"
+                )
+        update.loras[site.parameter] = site.lora(*(rest.pop(key).read() for key in site.keys))
+    update.copies = {name: rest.pop(name) for name in saved}
+
+
+def _require_place(update: Update, name: str, shape: tuple[int, ...]) -> None:
+    layout = update.layout
+    if not layout.keys_of(name):
+        raise ValueError(f"`{name}` from {update.source.folder} has no place in {layout.base.name}. {OTHER_BASE}")
+    if shape != (wanted := layout.state[name].shape):
+        raise ValueError(
+            f"`{name}` has the shape {list(shape)} in {update.source.folder}, and {list(wanted)} in "
+            f"{layout.base.name}. {OTHER_BASE} If you resized it before training, save it resized and give that."
+        )
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    """But for the type that the model was loaded in."""
+    return torch.equal(first.to(second.dtype), second) or torch.equal(first, second.to(first.dtype))

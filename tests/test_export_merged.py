@@ -1,12 +1,16 @@
 """A merged model has the base's names, and in stock Transformers the logits of the model that trained."""
 
 import json
+import os
 import random
+import re
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
+from accelerate_kt.export.command import main
 from helpers import exports, formats
 from helpers.exports import (
     ROUTERS,
@@ -22,6 +26,7 @@ from helpers.exports import (
     trained,
     with_adapter,
 )
+from helpers.families import FAMILIES, tiny_model
 from helpers.tokenizer import tiny_tokenizer
 
 
@@ -125,3 +130,68 @@ def test_the_tokenizer_comes_from_the_checkpoint_or_else_the_base(tmp_path):
     tokenizer.chat_template = "trained"
     tokenizer.save_pretrained(adapter)
     assert (export(adapter, tmp_path / "second") / "chat_template.jinja").read_text() == "trained"
+
+
+# Their conversions transpose, interleave, split or regroup, or their configuration is not plain JSON.
+ODD = ["deepseek_v2", "ernie4_5_vl_moe", "granitemoehybrid", "inkling"]
+
+
+@pytest.mark.parametrize("family", FAMILIES if os.environ.get("ALL_FAMILIES") else ODD)
+def test_families(tmp_path, family):
+    model, base = tiny_model(family), tmp_path / "base"
+    model.save_pretrained(base)
+    model_class, model = type(model), trained(type(model).from_pretrained(base))
+    (tmp_path / "state").mkdir()
+    torch.save(model.state_dict(), tmp_path / "state" / "pytorch_model_fsdp.bin")
+    full = export(tmp_path / "state", tmp_path / "full", "--base", base)
+    assert outline(full) == outline(base)
+    torch.testing.assert_close(model_class.from_pretrained(full).state_dict(), model.state_dict(), atol=0, rtol=0)
+
+    stacks = [name for name, value in model.named_parameters() if value.ndim == 3 and "experts" in name]
+    layers = [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]
+    layers = [name for name in layers if "attn" in name or "experts" in name or "mixer.in" in name]
+    model = with_adapter(model_class.from_pretrained(base), target_modules=layers, target_parameters=stacks or None)
+    merged = export(saved(model, tmp_path / "adapter"), tmp_path / "merged")
+    torch.testing.assert_close(model_class.from_pretrained(merged).state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("family", FAMILIES if os.environ.get("ALL_FAMILIES") else ["deepseek_v2"])
+def test_a_pair_for_each_expert_adds_up_to_the_merged_files(tmp_path, capsys, family):
+    model, base = tiny_model(family), tmp_path / "base"
+    model.save_pretrained(base)
+    stacks = [name for name, value in model.named_parameters() if value.ndim == 3 and "experts" in name]
+    model = type(model).from_pretrained(base)
+    adapter = saved(
+        with_adapter(model, target_parameters=stacks or None, target_modules=[] if stacks else "all-linear"),
+        tmp_path / "adapter",
+    )
+    if main([str(adapter), str(tmp_path / "served"), "--to", "vllm"]):
+        assert family != "deepseek_v2" and "--to merged" in capsys.readouterr().err
+        return
+    before, after, factors = map(tensors_of, (base, export(adapter, tmp_path / "merged"), tmp_path / "served"))
+    for key in filter(re.compile(r"\.experts\.\d+\.\w+\.weight").search, before):
+        a, b = (factors[f"base_model.model.{key.removesuffix('weight')}lora_{factor}.weight"] for factor in "AB")
+        torch.testing.assert_close(before[key] + b @ a, after[key])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
+def test_a_multimodal_base(tmp_path, family):
+    """Qwen3-VL's experts are stored transposed. Qwen3.5 trains as a text model, whose names are shorter."""
+    base, whole = tmp_path / "base", transformers.AutoModelForImageTextToText
+    vision = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 8}
+    text = tiny_model(family).config.to_dict()
+    whole.from_config(
+        transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    ).save_pretrained(base)
+    if family == "qwen3_vl_moe":
+        exports.edit_tensors(
+            base / "model.safetensors",
+            lambda stored: {k: v.mT.contiguous() if v.ndim == 3 else v for k, v in stored.items()},
+        )
+    loader = whole if family == "qwen3_vl_moe" else transformers.AutoModelForCausalLM
+    model = with_adapter(loader.from_pretrained(base), target_modules=["q_proj"], target_parameters=STACKS)
+    merged = export(saved(model, tmp_path / "adapter"), tmp_path / "merged")
+    assert outline(merged) == outline(base)
+    torch.testing.assert_close(loader.from_pretrained(merged).state_dict(), model.merge_and_unload().state_dict())
+    factors = tensors_of(export(tmp_path / "adapter", tmp_path / "served", "--to", "vllm"))
+    assert "base_model.model.model.language_model.layers.3.mlp.experts.base_layer.lora_A.weight" in factors

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from accelerate_kt.export import earlier_stack
 from accelerate_kt.export.files import write_json
 from accelerate_kt.export.lora import Lora
-from accelerate_kt.export.outline import parameter_name
+from accelerate_kt.export.messages import some_of
 from accelerate_kt.export.sites import sites_of
 from accelerate_kt.export.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from accelerate_kt.export.update import Update
+from accelerate_kt.names import plain_name
 
 
 def write_peft(update: Update, folder: Path) -> str:
@@ -23,9 +24,9 @@ def write_peft(update: Update, folder: Path) -> str:
         config |= _targets(update, config)
     tensors = {name: stored.read() for name, stored in update.copies.items()}
     if config.get("bias", "none") != "none":
-        keys = [key for key in update.source.tensors if key.endswith("bias") and ".original_module." not in key]
+        keys = [key for key in update.source.tensors if key.endswith("bias")]
         tensors |= {key: update.source.tensors[key].read() for key in keys}
-    require_unchanged(update, but={parameter_name(key) for key in tensors} - update.copies.keys())
+    require_unchanged(update, but={plain_name(key) for key in tensors} - update.copies.keys())
     for site in sites_of(config, update.layout.model)[0]:
         lora = update.loras.get(site.parameter) or Lora.zero(
             update.layout.state[site.parameter].shape, site.is_transposed
@@ -46,8 +47,8 @@ def adapter_config(update: Update) -> dict[str, Any]:
 def require_unchanged(update: Update, but: Collection[str] = ()) -> None:
     if changed := [name for name in update.changed_weights() if name not in but]:
         raise ValueError(
-            f"`{changed[0]}` and {len(changed) - 1} more differ from {update.layout.base.name}, and this kind of "
-            "adapter has no room for them. If they trained too, use --to merged. Else give the right --base."
+            f"{update.source.folder} differs from {update.layout.base.name} in {some_of(changed)}, and this kind of "
+            "adapter has no room for that. If that trained too, use --to merged. Else give the right --base."
         )
 
 
@@ -68,7 +69,7 @@ def save_adapter(tensors: dict[str, Tensor], config: dict[str, Any], update: Upd
 
 def _targets(update: Update, config: dict[str, Any]) -> dict[str, Any]:
     """Settings that name every LoRA, since the earlier stack's leave out the experts."""
-    modules, parameters, ranks, alphas = set(), set(), {}, {}
+    modules, parameters, ranks, alphas = set(), set(), dict[str, int](), {}
     for name, lora in update.loras.items():
         path, _, leaf = name.rpartition(".")
         if leaf == "weight" and isinstance(update.layout.model.get_submodule(path), nn.Linear | nn.Embedding):

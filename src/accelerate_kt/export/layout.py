@@ -20,6 +20,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from accelerate_kt.export.base import Base
+from accelerate_kt.export.messages import MERGE_IN_PEFT
 
 _CHUNK = 2**23  # values
 Rows = slice | EllipsisType
@@ -102,7 +103,7 @@ class Layout:
                 self._require_shape(name, self.base.tensors[key].shape, shape)
                 step = max(_CHUNK // max(shape[1:].numel(), 1), 1)
                 for rows in [slice(top, top + step) for top in range(0, shape[0], step)] if shape else [...]:
-                    yield Part(name, rows, rows)  # type: ignore[arg-type]
+                    yield Part(name, rows, rows)
             return
         pattern, keys = next(item for item in group.keys.items() if key in item[1])
         if not self._is_by_expert(group):
@@ -177,7 +178,7 @@ class Layout:
     def _untraceable(self, group: _Group) -> ValueError:
         return ValueError(
             f"Transformers builds `{group.name}` from the files of {self.base.name} in a way that cannot be undone "
-            "here. Load the model in Transformers, and use PEFT's `merge_and_unload` and `save_pretrained`."
+            f"here. {MERGE_IN_PEFT}"
         )
 
 

@@ -48,7 +48,7 @@ def outline_for(base: Base, shapes: Mapping[str, torch.Size | None], prefers_sto
         modules, state = dict(model.named_modules(remove_duplicate=False)), model.state_dict()
         strays = 0
         for key, shape in shapes.items():
-            name = parameter_name(key)
+            name = plain_name(key)
             if _FACTOR.search(name):
                 strays += _FACTOR.sub("", name) not in modules
             else:
@@ -59,15 +59,11 @@ def outline_for(base: Base, shapes: Mapping[str, torch.Size | None], prefers_sto
     return min(nearest, key=lambda pair: pair[0])[1]
 
 
-def parameter_name(key: str) -> str:
-    return plain_name(key).replace(".original_module.", ".")
-
-
 def _candidates(base: Base, prefers_stored: bool) -> Iterator[nn.Module]:
     if prefers_stored:
         yield AsStored(base)
     if base.config.get("model_type") in transformers.CONFIG_MAPPING:
-        config = transformers.CONFIG_MAPPING[base.config["model_type"]].from_dict(base.config)
+        config = transformers.CONFIG_MAPPING[base.config["model_type"]].from_pretrained(base.folder)
         named = [getattr(transformers, name) for name in config.architectures or () if hasattr(transformers, name)]
         makers = [model_class._from_config for model_class in named]
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # of a multimodal model, the text part alone

@@ -6,15 +6,15 @@ from tqdm import tqdm
 
 from accelerate_kt.digest import digest_of, local_parts
 from accelerate_kt.export.layout import Layout
-from accelerate_kt.export.outline import outline_for, parameter_name
+from accelerate_kt.export.messages import OTHER_BASE, some_of
+from accelerate_kt.export.outline import outline_for
 from accelerate_kt.export.source import Source
 from accelerate_kt.log import announce
-
-OTHER_BASE = "Give the model that was trained as --base."
+from accelerate_kt.names import plain_name
 
 
 def require_same_base(source: Source, layout: Layout) -> None:
-    digests = {parameter_name(key): digest for key, digest in source.left_out.items()}
+    digests = {plain_name(key): digest for key, digest in source.left_out.items() if ".original_module." not in key}
     if not all(map(layout.keys_of, digests)):
         layout = Layout(layout.base, outline_for(layout.base, dict.fromkeys(digests)))
     names = tqdm(digests, "Checking the base", unit="tensor", leave=False, delay=1)
@@ -24,8 +24,8 @@ def require_same_base(source: Source, layout: Layout) -> None:
     elif differing:
         was = f" It was `{source.base}`." if source.base else ""
         raise ValueError(
-            f"{source.folder} trained on another base than {layout.base.name}: `{differing[0]}` and "
-            f"{len(differing) - 1} more of its frozen weights differ. {OTHER_BASE}{was}"
+            f"{source.folder} trained on another base than {layout.base.name}: they differ in {some_of(differing)}. "
+            f"{OTHER_BASE}{was}"
         )
 
 

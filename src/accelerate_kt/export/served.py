@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from torch import Tensor
+
 from accelerate_kt.export.adapter import adapter_config, require_unchanged, save_adapter
 from accelerate_kt.export.experts import ROLES, SPELLINGS, Listed, Stacked, experts_by_layer
 from accelerate_kt.export.layout import Layout
@@ -24,7 +26,7 @@ def write_served(server: Server, update: Update, folder: Path) -> str:
         for number, experts in layers.items():  # servers want every layer, expert and projection, if only as zeros
             modules |= _experts(server, number, experts, update.loras)
     require_unchanged(update)
-    rank, tensors = max(1, *(lora.rank for lora in modules.values())), {}
+    rank, tensors = max(1, *(lora.rank for lora in modules.values())), dict[str, Tensor]()
     for module, lora in modules.items():
         a, b = lora.fitted(rank, 1.0).flattened()
         tensors |= {f"{module}.lora_A.weight": a.float(), f"{module}.lora_B.weight": b.float()}

@@ -113,10 +113,11 @@ def _renamed(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
         return re.compile(rf"(?:(\.lora_\w+)|\.modules_to_save)\.(?:{'|'.join(map(re.escape, names))})(?=\.|$)")
 
     own, foreign = mention([adapter]), mention(others)
+    # Of a module that an adapter has its own copy of, the original is frozen.
     return {
         own.sub(r"\1", printed_name(key)).removeprefix(PEFT_PREFIX).replace(".orig_module.", "."): stored
         for key, stored in tensors.items()
-        if not (others and foreign.search(key))
+        if not (others and foreign.search(key)) and ".original_module." not in key
     }
 
 

@@ -13,10 +13,12 @@ from accelerate_kt.export.experts import experts_by_layer
 from accelerate_kt.export.files import Tensors
 from accelerate_kt.export.layout import Layout
 from accelerate_kt.export.lora import Lora
-from accelerate_kt.export.outline import outline_for, parameter_name
-from accelerate_kt.export.same_base import OTHER_BASE, require_same_base
+from accelerate_kt.export.messages import OTHER_BASE, some_of
+from accelerate_kt.export.outline import outline_for
+from accelerate_kt.export.same_base import require_same_base
 from accelerate_kt.export.sites import require_plain_lora, sites_of
 from accelerate_kt.export.source import Source
+from accelerate_kt.names import plain_name
 
 
 @dataclass
@@ -41,7 +43,7 @@ def read_update(source: Source, base: Base) -> Update:
     if source.adapter is not None:
         _take_adapter(update, rest, source.adapter)
     for key, stored in rest.items():
-        update.weights[parameter_name(key)] = stored
+        update.weights[plain_name(key)] = stored
     for name, stored in (*update.weights.items(), *update.copies.items()):
         _require_place(update, name, stored.shape)
     for name, lora in update.loras.items():
@@ -70,12 +72,12 @@ def _take_adapter(update: Update, rest: Tensors, config: dict[str, Any]) -> None
         if [(lora.a.shape[::2], lora.b.shape[:2]) for lora in projections] != wanted:
             raise ValueError(f"{earlier_stack.FUSED} does not fit the experts of layer {number}. {OTHER_BASE}")
         update.loras |= layers[number].join(projections)
-    sites, saved = sites_of(config, update.layout.model) if rest or not fused else ([], [])
+    sites, saved = sites_of(config, update.layout.model, as_trained=True) if rest or not fused else ([], [])
     sites = [site for site in sites if site.parameter not in update.loras]
     if absent := [key for key in (*(key for site in sites for key in site.keys), *saved) if key not in rest]:
         raise ValueError(
-            f"By its configuration the adapter has `{absent[0]}` on {update.layout.base.name}, but {folder} lacks it "
-            f"and {len(absent) - 1} more. Either it was not saved whole, or it trained on another model. {OTHER_BASE}"
+            f"{folder} lacks {some_of(absent)}, which its configuration calls for on {update.layout.base.name}. "
+            f"Either it was not saved whole, or it trained on another model. {OTHER_BASE}"
         )
     for site in sites:
         for key, shape in zip(site.keys, site.shapes, strict=True):

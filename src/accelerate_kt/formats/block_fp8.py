@@ -16,7 +16,7 @@ class BlockFp8(Format):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         require_settings(settings, activation_scheme=("dynamic", None))
-        if len(block := settings.get("weight_block_size") or ()) != 2:
+        if len(block := settings.get("weight_block_size") or []) != 2:
             raise ValueError("it has no `weight_block_size`, and only FP8 in blocks can be read")
         self._height, self._width = block
 

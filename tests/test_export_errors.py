@@ -115,6 +115,13 @@ def test_a_quantisation_that_is_not_read(adapter, capsys, tmp_path, settings, te
     assert cause in message and "unquantised model as --base" in message
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_configuration_that_was_edited_on_windows(adapter, tmp_path, encoding):
+    path = adapter / "adapter_config.json"
+    path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    export(path, tmp_path / "merged")
+
+
 def test_a_base_that_lacks_an_expert(adapter, capsys, tmp_path):
     edit_tensors(tmp_path / "base" / "model.safetensors", lambda t: {k: t[k] for k in t if ".experts.3." not in k})
     assert "experts" in refusal(capsys, adapter)

@@ -112,6 +112,15 @@ def test_a_quantised_base_merges_to_bf16(tmp_path, method, kind):
     torch.testing.assert_close(load(merged, "auto").state_dict(), wanted, atol=1e-6, rtol=2**-7)
 
 
+def test_settings_that_training_changed_are_kept(tmp_path):
+    base = save_base(tmp_path / "base", "qwen")
+    settings = {"rope_parameters": {"rope_type": "default", "rope_theta": 7.0}, "num_experts_per_tok": 5}
+    model = trained(transformers.AutoModelForCausalLM.from_pretrained(base, use_cache=False, **settings))
+    merged = load(export(saved(model, tmp_path / "trained"), tmp_path / "merged", "--base", base))
+    assert_same_logits(merged, model)
+    assert merged.config.use_cache
+
+
 def test_shards_are_no_larger_than_the_bases_and_what_the_model_does_not_load_is_kept(tmp_path):
     base = save_base(tmp_path / "base", "qwen")
     adapter = saved(with_adapter(load(base), target_parameters=STACKS), tmp_path / "adapter")

@@ -1,6 +1,5 @@
 """The base with the update in it, under the base's own names, written one shard at a time."""
 
-import copy
 import functools
 import shutil
 from pathlib import Path
@@ -13,7 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers.core_model_loading import dot_natural_key
 
-from accelerate_kt.export.base import COMPANIONS, sections
+from accelerate_kt.export.base import sections
+from accelerate_kt.export.companions import copy_companions, trained_config
 from accelerate_kt.export.files import Stored, Tensors, write_json
 from accelerate_kt.export.layout import Layout, Part
 from accelerate_kt.export.lora import Lora
@@ -23,8 +23,6 @@ from accelerate_kt.export.update import Update
 from accelerate_kt.log import announce
 
 _LARGEST_SHARD = 2 * 10**9
-_TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
-_TOKENIZER = [*_TOKENIZER_SETTINGS, "tokenizer*", "vocab.*", "merges.txt"]
 
 
 class Change(NamedTuple):
@@ -33,7 +31,7 @@ class Change(NamedTuple):
 
 
 def write_merged(update: Update, folder: Path) -> str:
-    layout, config = update.layout, copy.deepcopy(update.layout.base.config)
+    layout, config = update.layout, trained_config(update.layout.base, update.source.folder)
     changes = _changes(update)
     # By parameter, so that the experts which are stacked in one follow each other.
     keys = sorted(layout.base.tensors, key=lambda key: dot_natural_key([*layout.parameters_in(key), key][0]))
@@ -46,9 +44,9 @@ def write_merged(update: Update, folder: Path) -> str:
         raise ValueError(f"The merged model takes {size / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f}. Make room.")
     largest = max(file.stat().st_size for file in layout.base.folder.glob("*.safetensors"))
     _write_shards(tensors, folder, min(largest, _LARGEST_SHARD))
-    _copy_companions(update, folder)
+    copy_companions(layout.base, update.source.folder, folder)
     write_json(folder / "config.json", config)
-    return f"a merged model of {size / 1e9:,.1f} GB"
+    return f"a merged model of {tqdm.format_sizeof(size, 'B')}"
 
 
 def _changes(update: Update) -> dict[str, Change]:
@@ -141,18 +139,3 @@ def _write_shards(tensors: Tensors, folder: Path, limit: int) -> None:
             save_file(shard, folder / file, {"format": "pt"})
     if split.is_sharded:
         write_json(folder / MODEL_FILES[1], {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-
-
-def _copy_companions(update: Update, folder: Path) -> None:
-    """The base's small files. A checkpoint's own tokenizer comes first, since its chat template is the trained one."""
-
-    def found(place: Path, patterns: list[str]) -> dict[str, Path]:
-        return {file.name: file for pattern in patterns for file in place.glob(pattern) if file.is_file()}
-
-    base, source = update.layout.base.folder, update.source.folder
-    files = {name: file for name, file in found(base, COMPANIONS).items() if not name.endswith(".index.json")}
-    if (source / "tokenizer_config.json").exists():
-        outdated = found(base, _TOKENIZER_SETTINGS)
-        files = {name: file for name, file in files.items() if name not in outdated} | found(source, _TOKENIZER)
-    for name, file in (files | found(source, ["generation_config.json"])).items():
-        shutil.copyfile(file, folder / name)

@@ -90,11 +90,8 @@ def _site(path: str, layer: Any) -> Site:
     leaf, experts, is_transposed = "weight", None, getattr(layer, "fan_in_fan_out", False)
     factors: dict[str, Any]
     if isinstance(layer, lora.Embedding):
-        factors, is_transposed = (
-            {"lora_embedding_A": layer.lora_embedding_A, "lora_embedding_B": layer.lora_embedding_B},
-            True,
-        )
-        shapes = [factor[_NAME].shape for factor in factors.values()]
+        factors = {"lora_embedding_A": layer.lora_embedding_A, "lora_embedding_B": layer.lora_embedding_B}
+        shapes, is_transposed = [factor[_NAME].shape for factor in factors.values()], True
     elif isinstance(layer, lora.Linear | lora.ParamWrapper):
         factors = {"lora_A.weight": layer.lora_A, "lora_B.weight": layer.lora_B}
         shapes = [factor[_NAME].weight.shape for factor in factors.values()]

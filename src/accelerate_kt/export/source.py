@@ -47,7 +47,8 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
     is_model = all(path.name in MODEL_FILES for path in _present(folder, listed, _STATE_FILES))
     is_resumable = listed is not None and listed["ranks"] == 1
     is_as_stored = is_model and not (is_resumable or adapter) and (folder / "config.json").exists()
-    return Source(folder, _unquantised(tensors), adapter, base, described.get("left_out", {}), is_as_stored)
+    tensors = _unquantised(tensors) if adapter else tensors
+    return Source(folder, tensors, adapter, base, described.get("left_out", {}), is_as_stored)
 
 
 def _weights(
@@ -122,7 +123,7 @@ def _renamed(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
 
 
 def _unquantised(tensors: Tensors) -> Tensors:
-    """A weight that was quantised while the model trained was frozen, so the base has it."""
+    """A weight that was quantised while an adapter trained was frozen, so the base has it."""
     marks = re.compile(r"(.+)(\.quant_state\.bitsandbytes__\w+|_scale_inv)")
     frozen = {found[1] for key in tensors if (found := marks.fullmatch(key))}
     extras = re.compile(r"(\.(nested_)?(absmax|quant_map)|\.quant_state\.\w+|_scale_inv)$")

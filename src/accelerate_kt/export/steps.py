@@ -25,7 +25,7 @@ def export(path: Path, folder: Path, to: str, base: str | None, adapter: str | N
     source = open_source(path, adapter)
     if (name := base or source.base) is None:
         raise ValueError(f"{source.folder} does not say which model it trained on. Give that as --base.")
-    is_recorded = name == source.base
+    is_recorded = source.base is not None and Path(name).resolve() == Path(source.base).resolve()
     update = read_update(source, open_base(name, (source.adapter or {}).get("revision") if is_recorded else None))
     if source.base and not is_recorded and not source.left_out:
         announce(f"It trained on {source.base}. Names and shapes fit {name} too, but its values cannot be checked.")

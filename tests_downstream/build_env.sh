@@ -30,6 +30,7 @@ else
     create .venv-llama-factory
     echo "import site; site.addsitedir('$theirs')" > "$ours/base_environment.pth"
     install omegaconf
+    install --no-deps torchdata
     install --no-deps llamafactory==0.9.5 trl==0.24.0 torchaudio==2.11.1
     # LLaMA-Factory imports it even for text. Its binaries are optional, and load only beside a CUDA build of torch.
     rm "$ours"/torchaudio/lib/*.so

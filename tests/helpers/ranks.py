@@ -57,9 +57,13 @@ def become_rank(rank, size, port):
     torch.set_num_threads(1)
 
 
-def _serve(rank, size, port, pipe):
+def join_job(rank, size, port):
     become_rank(rank, size, port)
     torch.distributed.init_process_group("gloo")
+
+
+def _serve(rank, size, port, pipe):
+    join_job(rank, size, port)
     environment = dict(os.environ)
     while call := pipe.recv_bytes():
         function, args, kwargs = pickle.loads(call)

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from accelerate_kt.faults.watch import current_watch
 
 TIMEOUT = timedelta(seconds=60)
-_POLL = 0.02  # seconds. The store's own `wait` logs a warning each time that it gives up.
 _arrivals = 0
 
 
@@ -30,8 +29,9 @@ def _wait_for(store: dist.Store, keys: list[str], action: str) -> None:
     watch, start = current_watch(), time.monotonic()
     limit = TIMEOUT.total_seconds() if watch is None else min(TIMEOUT.total_seconds(), watch.timeout)
     while not store.check(keys):
-        time.sleep(_POLL)
-        if time.monotonic() - start < limit:
+        waited = time.monotonic() - start
+        time.sleep(min(0.001 + waited / 20, 0.5))  # the store's own `wait` logs a warning whenever it gives up
+        if waited < limit:
             continue
         others = watch.others_stuck(limit) if watch else ""
         if (others or not watch) and (absent := [str(rank) for rank, key in enumerate(keys) if not store.check([key])]):

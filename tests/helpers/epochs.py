@@ -1,0 +1,57 @@
+"""A plain loop over shuffled data that saves and resumes in the middle of an epoch."""
+
+import random
+
+import numpy as np
+import torch
+from accelerate.utils import DataLoaderConfiguration, set_seed
+from torch.utils.data import DataLoader, IterableDataset
+
+from helpers.models import build
+from helpers.training import batch, make_accelerator, make_optimizer
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows[torch.randperm(len(self.rows))])
+
+
+def train_epochs(folder, data, save_at, resume_at=None):
+    """Three epochs of three steps, with dropout and a schedule, as scripts write them."""
+    set_seed(0)
+    settings = DataLoaderConfiguration(
+        use_seedable_sampler=data in ("seedable", "stateful"), use_stateful_dataloader=data == "stateful"
+    )
+    accelerator, model = make_accelerator(dataloader_config=settings), build("stacked", "frozen")
+    model.embed.register_forward_hook(lambda module, args, output: torch.dropout(output, 0.3, True))
+    set_seed(1, device_specific=True)
+    rows, optimizer = batch(0), make_optimizer(model)
+    size = 4 // accelerator.num_processes
+    loader = DataLoader(Stream(rows), size) if data == "stream" else DataLoader(rows, size, shuffle=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
+    step, seen = resume_at or 0, []
+    if resume_at:
+        accelerator.load_state(folder / str(resume_at))
+    while step < 9:
+        for ids in loader if data == "stateful" or not step % 3 else accelerator.skip_first_batches(loader, step % 3):
+            loss = model(input_ids=ids, labels=ids)["loss"]
+            accelerator.backward(loss)
+            for call in (optimizer.step, schedule.step, optimizer.zero_grad):
+                call()
+            step += 1
+            seen.append((ids.tolist(), loss.item(), random.random(), np.random.rand()))
+            if step in save_at:
+                accelerator.save_state(folder / str(step))
+    return seen
+
+
+def assert_continues(pool, folder, data):
+    whole = pool.run(train_epochs, folder, data, save_at={1, 3, 4})
+    assert whole[0][0][0] != whole[0][3][0] != whole[0][6][0]
+    # From the first epoch; from its end; from the middle of the next; and from what that resumed epoch wrote.
+    for step, save_at in [(1, ()), (3, ()), (4, {5}), (5, ())]:
+        assert pool.run(train_epochs, folder, data, save_at, step) == [seen[step:] for seen in whole]

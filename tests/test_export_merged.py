@@ -127,6 +127,7 @@ def test_shards_are_no_larger_than_the_bases_and_what_the_model_does_not_load_is
     exports.edit_tensors(min(base.glob("*.safetensors")), lambda tensors: tensors | {"mtp.weight": torch.ones(2)})
     merged = export(adapter, tmp_path / "merged")
     sizes = [max(file.stat().st_size for file in folder.glob("*.safetensors")) for folder in (base, merged)]
+    assert len({file.stat().st_mode for file in merged.iterdir()}) == 1
     assert sizes[1] < 1.1 * sizes[0]
     assert tensors_of(merged)["mtp.weight"].tolist() == [1, 1]
 

@@ -22,7 +22,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from accelerate_kt.export.base import Base
 from accelerate_kt.export.messages import MERGE_IN_PEFT
 
-_CHUNK = 2**23  # values
+_CHUNK = 2**20  # values; few enough to stay in the cache
 Rows = slice | EllipsisType
 Positions = slice | Tensor
 

@@ -77,13 +77,16 @@ def _apply(change: Change, part: Part, stored: Tensor) -> None:
     values = weight.read()[part.rows].flatten()[part.positions] if weight else stored[part.stored_positions]
     if lora:
         values = values + lora.delta(part.rows).flatten()[part.positions]
-    # Some buffers hold infinities on purpose.
-    values, was_finite = values.to(stored.dtype), stored[part.stored_positions].isfinite
-    if not values.isfinite().all() and was_finite().all():
+    values = values.to(stored.dtype)
+    if not _is_finite(values) and _is_finite(stored[part.stored_positions]):  # some buffers hold infinities on purpose
         raise ValueError(
             f"`{part.parameter}` would be NaN or infinite in {stored.dtype}. Export an earlier checkpoint."
         )
     stored[part.stored_positions] = values
+
+
+def _is_finite(values: Tensor) -> bool:
+    return not values.numel() or all(extreme.isfinite() for extreme in values.aminmax())
 
 
 def _untied(update: Update, changes: dict[str, Change], config: dict[str, Any]) -> Tensors:

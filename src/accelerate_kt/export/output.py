@@ -25,6 +25,8 @@ def drafting(folder: Path) -> Iterator[Path]:
     try:
         draft.mkdir(parents=True)
         yield draft
+        for file in draft.iterdir():  # safetensors makes its files private, and a server may be another user
+            file.chmod(draft.stat().st_mode & 0o666)
         require_new(folder)
         atomic.publish(draft, folder, ())
     finally:

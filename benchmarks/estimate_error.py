@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.utils import KTransformersPlugin
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 import granite
 from accelerate_kt.estimate.memory import DTYPES, Job, estimate
@@ -36,6 +36,7 @@ ADAPTERS = {
 
 def train(job, config):
     """Returns when the first step began."""
+    logging.set_verbosity_error()  # about the layers that are left out
     sharding = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="TRANSFORMER_BASED_WRAP")
     accelerator = Accelerator(
         cpu=True, kt_config=KTransformersPlugin(enabled=True), fsdp_plugin=sharding if job.ranks > 1 else None
@@ -93,7 +94,7 @@ def compare(job, layers):
         "on" if job.gradient_checkpointing else "off",
     )
     figures = (f"{ours / 1e9:.2f} / {real / 1e9:.2f} GB ({ours / real - 1:+.0%})" for ours, real in pairs)
-    print("", *settings, *figures, "", sep=" | ", flush=True)
+    print(f"| {' | '.join(map(str, (*settings, *figures)))} |", flush=True)
     return max(abs(ours / real - 1) for ours, real in pairs)
 
 

@@ -69,24 +69,26 @@ def test_loading_grows_with_the_ranks_of_a_machine(large):
     weights = 2 * sum(layer.weights.count for layer in large.experts)
     needs = estimate(large, Job("frozen", ranks=8, tokens=1), has_gpu=True)
     assert needs.host["Experts"] == weights
-    assert needs.host_needed == needs.loading == 8 * weights + needs.host["Python and libraries"]
+    assert needs.host_needed == needs.loading > 8 * weights
+    mapped = estimate(dataclasses.replace(large, restacks_experts=False), Job("frozen", ranks=8), has_gpu=True)
+    assert needs.loading - mapped.loading == 7 * weights
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_setting_moves_the_estimate_the_right_way(large, seed):
     pick = random.Random(seed).choice
-    job = Job(pick(MODES), "bf16", pick([2, 4, 6]), 1, pick([1, 300, 8192]), pick([1, 64]), pick([False, True]))
+    job = Job(pick(MODES), "fp16", pick([2, 4, 6]), 1, pick([1, 300, 8192]), pick([1, 64]), pick([False, True]))
 
     def needs(has_gpu, **changes):
         result = estimate(large, dataclasses.replace(job, **changes), has_gpu)
-        return torch.tensor([result.host_needed, result.gpu_needed], dtype=torch.float64)
+        return torch.tensor([result.training, result.gpu_needed], dtype=torch.float64)
 
     for has_gpu in (False, True):
         for more in ({"tokens": 2 * job.tokens}, {"dtype": "fp32"}, {"lora_rank": 128}, {"mode": "full"}):
             assert torch.all(needs(has_gpu, **more) >= needs(has_gpu)), more
         for less in ({"machines": 2}, {"gradient_checkpointing": True}):
             assert torch.all(needs(has_gpu, **less) <= needs(has_gpu)), less
-        assert torch.equal(needs(has_gpu, dtype="fp16")[1], needs(has_gpu)[1])
+        assert torch.equal(needs(has_gpu, dtype="bf16")[1], needs(has_gpu)[1])
 
 
 @pytest.mark.parametrize(

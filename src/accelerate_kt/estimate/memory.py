@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from accelerate_kt.estimate.shape import Block, Experts, Shape
+from accelerate_kt.experts.compute import compute_type
 
 MODES = ("frozen", "lora", "full")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -13,7 +14,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP32 = 4
 _GRADIENT_AND_MOMENTS = 3 * _FP32
 _LOSS = 3 * _FP32  # for each logit: its log-probability, and two gradients
-_PROCESS = 0.65e9  # Python with torch, Transformers and PEFT
+_PROCESS = 0.5e9  # Python with torch, Transformers and PEFT
+_BF16_KERNELS = 0.8e9  # oneDNN caches a kernel for each number of tokens that an expert gets, up to a limit
+_HEAP = 1.5  # on the host, freed temporaries leave gaps between the activations that are kept
 _CUDA_ON_HOST, _CUDA_ON_GPU = 1e9, 1e9  # allowances for CUDA's libraries and context, not measured
 
 Parts = dict[str, float]
@@ -67,7 +70,9 @@ class Estimate:
 def estimate(shape: Shape, job: Job, has_gpu: bool) -> Estimate:
     host = _experts_on_machine(shape, job)
     dense = _dense_on_rank(shape, job, has_gpu)
-    host["Python and libraries"] = job.local_ranks * (_PROCESS + has_gpu * _CUDA_ON_HOST)
+    processes = job.local_ranks * (_PROCESS + has_gpu * _CUDA_ON_HOST)
+    computes_in_bf16 = compute_type(DTYPES[job.dtype]) == torch.bfloat16
+    host["Python and libraries"] = processes + computes_in_bf16 * job.local_ranks * _BF16_KERNELS
     for name, size in () if has_gpu else dense.items():
         host[name] = host.get(name, 0) + job.local_ranks * size
     gpu = dense | {"Python and libraries": _CUDA_ON_GPU} if has_gpu else {}
@@ -79,7 +84,7 @@ def estimate(shape: Shape, job: Job, has_gpu: bool) -> Estimate:
     adapters = _FP32 * job.lora_rank * sum(layer.weights.lora for layer in shape.experts) * (job.mode == "lora")
     # `prepare` then copies views that it splits or widens. It frees each whole tensor as it goes.
     prepared = host["Experts"] if job.ranks > 1 or job.mode == "full" else 0
-    loading = host["Python and libraries"] + max(job.local_ranks * (copied + adapters), prepared)
+    loading = processes + max(job.local_ranks * (copied + adapters), prepared)
     return Estimate(host, gpu, loading, (experts + shape.dense.count) * shape.saved_as.itemsize)
 
 
@@ -94,7 +99,7 @@ def _experts_on_machine(shape: Shape, job: Job) -> Parts:
         "Experts": frozen * job.expert_bytes + trainable * _FP32,
         # AdamW's step on the CPU takes one tensor at a time, and makes two more of its size.
         "Gradients and AdamW": trainable * _GRADIENT_AND_MOMENTS + (job.mode == "full") * 2 * largest * _FP32,
-        "Activations": max(kept) if job.gradient_checkpointing else sum(kept),
+        "Activations": _HEAP * (max(kept) if job.gradient_checkpointing else sum(kept)),
     }
 
 
@@ -119,10 +124,11 @@ def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> Parts:
         layers = [block.weights for block in shape.blocks]
         gathered = (shape.dense.count - sum(layers) + 2 * max(layers)) * job.value_bytes
         gathered *= 2 if job.mode == "full" else 1  # with their gradients
-    kept = [_kept_by_block(block, job) for block in shape.blocks]
+    slack = 1 if has_gpu else _HEAP
+    kept = [slack * _kept_by_block(block, job) for block in shape.blocks]
     loss = shape.vocabulary * _LOSS
     if job.gradient_checkpointing:  # each layer's input, and the one that is being replayed with its gradients
-        per_token = len(kept) * shape.width * job.value_bytes + max(loss, 2 * max(kept))
+        per_token = slack * len(kept) * shape.width * job.value_bytes + max(loss, 2 * max(kept))
     else:
         per_token = sum(kept) + loss
     # On a GPU, AdamW's step takes all tensors at once, and makes one more of each.

@@ -51,7 +51,7 @@ def _parts(shape: Shape, job: Job) -> str:
 
 
 def _choices(shape: Shape, job: Job, machine: Machine) -> str:
-    # fp16 takes what bf16 does, so it is listed only for those who use it.
+    # fp16 takes about what bf16 does, so it is listed only for those who use it.
     dtypes = [name for name in DTYPES if name != ("bf16" if job.dtype == "fp16" else "fp16")]
     rows: list[Sequence[str]] = [("Mode", "Dtype", "Checkpointing", *_COLUMNS, "Fits here")]
     for mode, dtype, checkpointing in itertools.product(MODES, dtypes, (False, True)):

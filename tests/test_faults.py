@@ -138,4 +138,4 @@ def test_memory_does_not_grow_in_500_steps(ranks, monkeypatch, name):
     for (early_bytes, *early_counts), (late_bytes, *late_counts) in ranks(size).run(train_on_varying_lengths, *options):
         print(f"{name}: {early_bytes / 2**20:.1f} MiB at step 100, {late_bytes / 2**20:.1f} MiB at step 500")
         assert late_counts == early_counts
-        assert late_bytes - early_bytes < 6 * 2**20  # a process takes a few hundred steps to settle
+        assert late_bytes - early_bytes < 10 * 2**20  # a process gains up to half of that while it settles

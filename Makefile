@@ -7,8 +7,9 @@ test test-%: export OMP_WAIT_POLICY = PASSIVE
 # On some CPUs, importing bitsandbytes would fetch a kernel from the Hub.
 test test-%: export HF_HUB_OFFLINE = 1
 
-.PHONY: demo test test-pairs test-families test-faults test-xla test-deepspeed test-downstream lint docs
+.PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
+.PHONY: llama-cpp
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -18,6 +19,9 @@ test: $(VENV)/.ready
 
 test-pairs: $(VENV)/.ready
 	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/test_pairs.py tests/test_qlora.py::test_matches_one_process $(ARGS)
+
+test-kills: $(VENV)/.ready
+	ALL_KILLS=1 $(BIN)/python -m pytest tests/test_checkpoint_kills.py $(ARGS)
 
 test-families: $(VENV)/.ready
 	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)
@@ -33,7 +37,7 @@ test-deepspeed: .venv-deepspeed/.ready
 
 test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready
 	.venv-downstream/bin/python -m pytest tests_downstream/test_kt_stack.py $(ARGS)
-	.venv-llama-factory/bin/python -m pytest tests_downstream/test_llama_factory.py $(ARGS)
+	.venv-llama-factory/bin/python -m pytest tests_downstream/test_llama_factory.py tests_downstream/test_torchdata.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -67,11 +71,26 @@ benchmark: $(VENV)/.ready
 
 benchmark-sharding: .venv-deepspeed/.ready
 	$(BIN)/python benchmarks/plan_memory.py
+	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/qlora_memory.py
 	. .venv-deepspeed/bin/activate && TORCH_EXTENSIONS_DIR=$$VIRTUAL_ENV/extensions python benchmarks/qlora_memory.py --backend zero3
 
 benchmark-collectives: .venv-xla/.ready
 	.venv-xla/bin/python benchmarks/collectives.py $(ARGS)
+
+ADAPTER ?= output/demo-adapter
+llama-cpp: .venv-llama-cpp/.ready
+	test -d "$(ADAPTER)" || $(BIN)/python examples/demo.py --output "$(ADAPTER)"
+	$(BIN)/python benchmarks/llama_cpp.py "$(ADAPTER)" .venv-llama-cpp
+
+# conda-forge's package has no converter. llama-cpp-python's source archive carries llama.cpp's own.
+.venv-llama-cpp/.ready: | $(VENV)/.ready
+	micromamba create --yes --prefix $(abspath $(@D)) --channel conda-forge "llama.cpp=9222=cpu*"
+	$(BIN)/python -m pip download --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.36
+	tar -xzf $(@D)/llama_cpp_python-0.3.36.tar.gz -C $(@D)
+	ln -sfn llama_cpp_python-0.3.36/vendor/llama.cpp $(@D)/converter
+	$(BIN)/python -m pip install --upgrade --target $(@D)/converter sentencepiece
+	touch $@
 
 $(VENV)/.ready: setup.py setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,9 @@
 """Runs a measurement in fresh processes, which form one job on this machine."""
 
 import os
+import re
 import socket
+from pathlib import Path
 
 import torch
 import torch.multiprocessing as mp
@@ -16,6 +18,14 @@ def on_ranks(size, measure, *settings):
     results = mp.get_context("spawn").SimpleQueue()
     mp.spawn(_serve, (size, port, results, measure, settings), size)
     return [results.get() for _ in range(size)]
+
+
+def resident(field):
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text("utf-8"))[0])
+
+
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _serve(rank, size, port, results, measure, settings):

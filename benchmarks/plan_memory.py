@@ -2,24 +2,18 @@
 
 import argparse
 import os
-import re
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from on_ranks import on_ranks
+from on_ranks import on_ranks, reset_peak, resident
 
 CONFIG = LlamaConfig(
     vocab_size=8192, hidden_size=1024, intermediate_size=2816, num_hidden_layers=16, num_attention_heads=8
 )
 # With no policy, stock Accelerate makes one unit of all layers, as NO_WRAP does here.
 POLICIES = {"No plan": "NO_WRAP", "The model's plan": None}
-
-
-def resident(field):
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text("utf-8"))[0])
 
 
 def measure(policy):
@@ -33,7 +27,7 @@ def measure(policy):
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            reset_peak()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         accelerator.backward(loss)
         optimizer.step()

@@ -8,9 +8,11 @@ from typing import Any
 from accelerate import Accelerator, utils
 from torch import Tensor, nn
 
+from accelerate_kt.checkpoints import manifest
 from accelerate_kt.collectives import metrics
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
 from accelerate_kt.deepspeed_cpu import require_all_processes
+from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.cpu import require_one_job
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
 from accelerate_kt.patching.patch import add, around
@@ -32,10 +34,15 @@ def init(
     record_plugin(self.state, kt_config)
     if self.state.kt_config is not None:
         require_one_job(self.state)
+        start_watch()
     if "transformers.trainer" in sys.modules and (self.state.kt_config or getattr(self.state, "fsdp_plugin", None)):
         from accelerate_kt.integrations.trainer import patch_trainer
 
         patch_trainer()
+        if self.state.kt_config is not None:
+            from accelerate_kt.integrations import trainer_checkpoints
+
+            trainer_checkpoints.patch_trainer()
 
 
 def _is_loaded_distributed(obj: Any) -> bool:
@@ -151,6 +158,37 @@ def get_state_dict(
     from accelerate_kt.fsdp2.selection import get_state_dict
 
     return with_scales(get_state_dict(self, original, model, unwrap, adapter_only, excluded_parameter_names), model)
+
+
+@around(
+    Accelerator,
+    "save_state",
+    why="A kill leaves half a checkpoint, and `total_limit` deletes the old ones first. Frozen experts need no saving.",
+    until="Never.",
+)
+def save_state(original: Original, self: Accelerator, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if self.state.kt_config is None:
+        return original(self, output_dir, *args, **kwargs)
+    from accelerate_kt.checkpoints.accelerator_state import save_state
+
+    return save_state(self, functools.partial(original, self), output_dir, *args, **kwargs)
+
+
+@around(
+    Accelerator,
+    "load_state",
+    why="It finds a bad file only after it has loaded others, and knows only the layout that it would write.",
+    until="Never.",
+)
+def load_state(
+    original: Original, self: Accelerator, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any
+) -> None:
+    is_readable = self.is_fsdp2 or self.distributed_type == utils.DistributedType.NO
+    if self.state.kt_config is None and not (is_readable and manifest.is_in(input_dir)):
+        return original(self, input_dir, load_kwargs, **kwargs)
+    from accelerate_kt.checkpoints.accelerator_state import load_state
+
+    return load_state(self, functools.partial(original, self), input_dir, load_kwargs, **kwargs)
 
 
 @around(

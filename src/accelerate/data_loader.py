@@ -3,8 +3,12 @@ from collections.abc import Callable
 from typing import Any
 
 from accelerate import data_loader
+from accelerate.state import AcceleratorState
 
-from accelerate_kt.patching.patch import around
+from accelerate_kt.checkpoints import data_order
+from accelerate_kt.patching.patch import Patch, around
+
+WHY_ORDER = "A resumed epoch is shuffled in another order, and its start shifts dropout's random numbers."
 
 
 @around(
@@ -20,3 +24,27 @@ def prepare_data_loader(original: Callable[..., Any], *args: Any, **kwargs: Any)
     if given.get("dispatch_batches"):
         raise ValueError("`dispatch_batches` would give context parallel ranks different batches. Set it to False.")
     return original(**given | {"dispatch_batches": False})
+
+
+def _uses_kt() -> bool:
+    return AcceleratorState._shared_state.get("kt_config") is not None
+
+
+def _remembering_order(loader_class: type) -> Patch:
+    @around(loader_class, "__iter__", why=WHY_ORDER, until="Never.")
+    def patch(original: Callable[..., Any], self: Any) -> Any:
+        return data_order.remembering(self, original(self)) if _uses_kt() else original(self)
+
+    return patch
+
+
+iterate_shard = _remembering_order(data_loader.DataLoaderShard)
+iterate_dispatcher = _remembering_order(data_loader.DataLoaderDispatcher)
+
+
+@around(data_loader, "skip_first_batches", why=WHY_ORDER, until="Never.")
+def skip_first_batches(original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    shorter = original(dataloader, *args, **kwargs)
+    if _uses_kt():
+        data_order.link(shorter, dataloader)
+    return shorter

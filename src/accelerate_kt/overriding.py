@@ -15,3 +15,16 @@ def overridden(owner: Any, /, **values: Any) -> Iterator[None]:
     finally:
         for name, value in given.items():
             setattr(owner, name, value)
+
+
+@contextmanager
+def shadowed(instance: Any, /, **methods: Any) -> Iterator[None]:
+    """Like `overridden`, for what the instance has from its class."""
+    own = {name: vars(instance)[name] for name in methods if name in vars(instance)}
+    vars(instance).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(instance)[name]
+        vars(instance).update(own)

@@ -19,6 +19,10 @@ def write(folder: Path, fields: Manifest) -> None:
     (folder / NAME).write_text(json.dumps({"format_version": FORMAT_VERSION} | fields, indent=1) + "\n", "utf-8")
 
 
+def is_in(folder: Any) -> bool:
+    return folder is not None and Path(folder, NAME).expanduser().exists()
+
+
 def read(folder: Path) -> Manifest | None:
     """None for a checkpoint without one, such as upstream writes."""
     path = folder / NAME

@@ -25,7 +25,7 @@ def job_ranks() -> Ranks:
 @dataclass
 class Draft:
     path: Path
-    is_writer: bool  # the first of the ranks that see this folder
+    is_writer: bool = False  # the first of the ranks that see this folder
     models: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -38,20 +38,21 @@ def saving(folder: Path) -> Iterator[Draft]:
     if dist.is_initialized():
         require_all_ranks("save a checkpoint")
     ranks, folder = job_ranks(), Path(os.path.abspath(folder))
-    path = atomic.draft_of(folder)
+    draft = Draft(atomic.draft_of(folder))
     try:
-        neighbours = _start(path, ranks)
-        draft = Draft(path, ranks.rank == neighbours[0])
+        neighbours = _start(draft.path, ranks)
+        draft.is_writer = ranks.rank == neighbours[0]
         with ranks.failing_together():
             yield draft
         _finish(draft, folder, ranks, neighbours)
     except Exception as error:
-        free = shutil.disk_usage(next(filter(os.path.exists, path.parents))).free
+        free = shutil.disk_usage(next(filter(os.path.exists, draft.path.parents))).free
         error.add_note(
             f"{folder} was not saved, and earlier checkpoints are whole. Its disk had {free / 1e9:,.1f} GB left. A "
             "new checkpoint needs room beside the one that it replaces."
         )
-        shutil.rmtree(path.parent, ignore_errors=True)
+        if draft.is_writer:  # another rank could take files away while this one publishes them
+            shutil.rmtree(draft.path.parent, ignore_errors=True)
         raise
 
 

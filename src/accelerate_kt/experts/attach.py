@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from accelerate_kt.config import keys
+from accelerate_kt.digest import digest_of, local_parts
 from accelerate_kt.experts.compute import default_threads
 from accelerate_kt.experts.find import find_layers
 from accelerate_kt.experts.layer import Slot
@@ -27,6 +28,9 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
     _require_undispatched(model)
     for layer in layers:
         keep_on_host(layer.slots())
+        layer.first_digests = {
+            slot: digest_of([local_parts(slot.parameter)]) for slot in layer.slots() if not slot.is_adapter
+        }
         layer.take_over()
         register(layer)
     # For the whole process: the optimizer's step runs on the host too, and launchers allow only one thread.

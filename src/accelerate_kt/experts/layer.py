@@ -33,6 +33,7 @@ class ExpertLayer(ABC):
     def __init__(self, name: str, module: nn.Module, num_experts: int) -> None:
         self.name, self.module, self.num_experts = name, module, num_experts
         self.ranks: HostRanks | None = None  # set once the experts are split
+        self.first_digests: dict[Slot, int] = {}  # of the weights as they were loaded
 
     @property
     def local_experts(self) -> range:

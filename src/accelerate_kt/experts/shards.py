@@ -4,8 +4,9 @@ A stacked expert parameter, like a dense one under FSDP2, is a DTensor. A parame
 tensor on the rank that owns the expert, and an empty one on the others. Anything else is whole on every rank.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -70,8 +71,9 @@ def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, rank
     if isinstance(target, DTensor):
         local(target).copy_(local(distribute_tensor(source, target.device_mesh, target.placements)))
     else:
-        source = source.to(ranks.device)
-        dist.broadcast(source, 0, group=ranks.group)
+        if ranks.size > 1:
+            source = source.to(ranks.device)
+            dist.broadcast(source, 0, group=ranks.group)
         target.copy_(source)
 
 
@@ -94,28 +96,28 @@ def _gathered(tensor: DTensor) -> Tensor:
     )
 
 
-def gather_on_main(held: Mapping[Any, Any], ranks: Ranks) -> dict[Any, Any]:
-    """Whole CPU values on rank 0, and nothing elsewhere. An entry that rank 0 lacks comes from the rank that has it."""
-    gathered: dict[Any, Any] = {}
-    tied: dict[int, Any] = {}
+def each_on_main(held: Mapping[Any, Any], ranks: Ranks) -> Iterator[tuple[list[Any], Any]]:
+    """On rank 0, each whole value in turn, on the CPU and with all its keys. Every rank must run through to the end.
+
+    An entry that rank 0 lacks comes from the rank that has it.
+    """
+    keys_by_value = defaultdict(list)
     for key, value in held.items():
-        if id(value) not in tied:
-            whole: Any = value
-            if isinstance(value, DTensor):  # FSDP2 may have offloaded it from its mesh's device
-                whole = _gathered(whole.detach().to(value.device_mesh.device_type))
-            if isinstance(whole, Tensor):
-                whole = whole.detach().cpu() if ranks.rank == 0 else None
-            tied[id(value)] = whole
-        gathered[key] = tied[id(value)]
-    keys = ranks.share(list(held))
-    known = set(keys[0])
+        keys_by_value[id(value)].append(key)
+    for keys in keys_by_value.values():
+        whole: Any = held[keys[0]]
+        if isinstance(whole, DTensor):  # FSDP2 may have offloaded it from its mesh's device
+            whole = _gathered(cast(DTensor, whole.detach().to(whole.device_mesh.device_type)))
+        if ranks.rank == 0:
+            yield keys, whole.detach().cpu() if isinstance(whole, Tensor) else whole
+    keys_by_rank = ranks.share(list(held))
+    known = set(keys_by_rank[0])
     for rank in range(1, ranks.size):
-        for key in [key for key in keys[rank] if key not in known]:
+        for key in [key for key in keys_by_rank[rank] if key not in known]:
             known.add(key)
             if ranks.rank == rank:
                 dist.send_object_list([held[key]], 0, group=ranks.group)
             elif ranks.rank == 0:
                 box: list[Any] = [None]
                 dist.recv_object_list(box, rank, group=ranks.group)
-                gathered[key] = box[0].detach() if isinstance(box[0], Tensor) else box[0]
-    return gathered if ranks.rank == 0 else {}
+                yield [key], box[0].detach() if isinstance(box[0], Tensor) else box[0]

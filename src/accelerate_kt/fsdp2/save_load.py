@@ -1,12 +1,14 @@
 """Upstream's FSDP save and load functions: which calls stay with upstream, and what the others store."""
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate.utils import is_peft_model
-from torch import nn
+from torch import Tensor, nn
 
 from accelerate_kt.experts.registry import has_split_experts, kernel_tensors, kernel_wrappers
 from accelerate_kt.fsdp2 import state
@@ -16,8 +18,21 @@ from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.selection import differs_by_rank, find_excluded, frozen
 from accelerate_kt.fsdp2.units import reshard
+from accelerate_kt.overriding import shadowed
 from accelerate_kt.quantized.find import is_quantised
 from accelerate_kt.ranks import Ranks
+
+_left_out: ContextVar[Collection[Tensor] | None] = ContextVar("left_out", default=None)
+
+
+@contextmanager
+def checkpointing_all_but(left_out: Collection[Tensor]) -> Iterator[None]:
+    """Meanwhile we write every model and optimizer, since upstream's writing can fail on rank 0 alone."""
+    token = _left_out.set(left_out)
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
 
 
 @dataclass
@@ -67,6 +82,8 @@ def save_model(call: Call, names: Iterable[str]) -> Any:
         require_all_ranks("save a checkpoint")
     model, excluded = call.model, call.excluded(names)
     _require_storable(model, excluded)
+    if (left_out := _left_out.get()) is not None and call.use_dcp and not excluded:
+        return state.save_model(call.storage(), state.entries_of(model, left_out))
     if call.selects_trainable(excluded):
         # Training can change buffers, so they go in too, but for kt-kernel's stack, which expects parameters alone.
         left_out = [*excluded, *frozen(model), *(model.buffers() if kernel_wrappers(model) or excluded else ())]
@@ -94,24 +111,17 @@ def load_model(call: Call, names: Iterable[str]) -> Any:
         saved = {path[0] for path in specs}
         trained = {name for name, value in entries.items() if getattr(value, "requires_grad", False)}
         if _is_in_upstreams_format(call, excluded, saved, trained, set(entries)):
-            with _named_as_in_state_dict(model):
+            with shadowed(model, named_parameters=functools.partial(_named_as_in_state_dict, model)):
                 return call.upstream()
         _require_trainable_set(storage, model, saved, trained)
         entries = {name: value for name, value in entries.items() if name in saved}
-    return state.load_model(storage, specs, model, entries)
+    return state.model_loader(storage, specs, model, entries)()
 
 
-@contextmanager
-def _named_as_in_state_dict(model: nn.Module) -> Iterator[None]:
+def _named_as_in_state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
     """PEFT looks up by name how to shard what it loads, and activation checkpointing changes the names."""
-    vars(model)["named_parameters"] = lambda *args, **kwargs: (
-        (name.replace("._checkpoint_wrapped_module", ""), parameter)
-        for name, parameter in type(model).named_parameters(model, *args, **kwargs)
-    )
-    try:
-        yield
-    finally:
-        del vars(model)["named_parameters"]
+    for name, parameter in type(model).named_parameters(model, *args, **kwargs):
+        yield name.replace("._checkpoint_wrapped_module", ""), parameter
 
 
 def _is_in_upstreams_format(
@@ -164,4 +174,6 @@ def handle_optimizer(call: Call, action: Callable[..., None]) -> Any:
                 "This optimizer holds rank-local tensors, but an FSDP checkpoint has one state for all ranks. "
                 "Save and load `optimizer.state_dict()` yourself on each rank."
             )
-    return action(call.storage(), call.model, call.optimizer) if differs_by_rank(call.model) else call.upstream()
+    if differs_by_rank(call.model) or (_left_out.get() is not None and call.use_dcp):
+        return action(call.storage(), call.model, call.optimizer)
+    return call.upstream()

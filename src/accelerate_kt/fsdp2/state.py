@@ -19,20 +19,21 @@ from torch.optim import Optimizer
 
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import has_split_experts
-from accelerate_kt.experts.shards import fill_from_main, gather_on_main, owner_of
+from accelerate_kt.experts.shards import each_on_main, fill_from_main, owner_of
 from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.names import checked_names, printed_name
+from accelerate_kt.overriding import shadowed
 from accelerate_kt.patching.upstream import release
-from accelerate_kt.quantized.state import without_stray_scales
+from accelerate_kt.quantized.state import is_scale_header, without_stray_scales
 from accelerate_kt.ranks import Ranks
 
 Storage = FullFile | ShardedFolder
 
 
-def _ranks_of(model: nn.Module) -> Ranks:
+def ranks_of(model: nn.Module) -> Ranks:
     return host_ranks() if has_split_experts(model) else Ranks()
 
 
@@ -40,11 +41,11 @@ def storage_for(kind: str, model: nn.Module, fsdp_plugin: Any, folder: str, inde
     """Where upstream keeps the state of the `model` or `optimizer` with this index."""
     stem = FSDP_MODEL_NAME if kind == "model" else OPTIMIZER_NAME
     if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
-        return FullFile(Path(folder, f"{stem}_{index}.bin" if index else f"{stem}.bin"), _ranks_of(model))
+        return FullFile(Path(folder, f"{stem}_{index}.bin" if index else f"{stem}.bin"), ranks_of(model))
     if not use_dcp:
         raise ValueError("This model cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
     name = f"{stem}_{index}"
-    return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, _ranks_of(model))
+    return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, ranks_of(model))
 
 
 def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, Any]:
@@ -60,7 +61,8 @@ def _is_here(value: Any) -> bool:
 
 def gathered(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
     """Whole CPU tensors on rank 0, and `{}` on the other ranks."""
-    whole = gather_on_main({name: value for name, value in entries.items() if _is_here(value)}, _ranks_of(model))
+    held = {name: value for name, value in entries.items() if _is_here(value)}
+    whole = {name: value for names, value in each_on_main(held, ranks_of(model)) for name in names}
     return {name: whole[name] for name in entries if name in whole}
 
 
@@ -68,25 +70,32 @@ def save_model(storage: Storage, entries: dict[str, Any]) -> None:
     storage.write({name: value for name, value in entries.items() if _is_here(value)})
 
 
-@torch.no_grad()
-def load_model(storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, entries: dict[str, Any]) -> Any:
-    """Frozen rank-local tensors keep their values."""
+def model_loader(
+    storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, entries: dict[str, Any]
+) -> Callable[[], Any]:
+    """Check that the entries can be loaded, and return what loads them. Frozen rank-local tensors keep their values."""
+    extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor) or is_scale_header(name)}
     tensors = {
         name: value
         for name, value in entries.items()
-        if isinstance(value, Tensor) and (value.requires_grad or not is_rank_local(value))
+        if name not in extra_state and (value.requires_grad or not is_rank_local(value))
     }
-    with _ranks_of(model).failing_together():
+    with ranks_of(model).failing_together():
         for name, tensor in tensors.items():
             spec = specs.get((name,))
             if spec is None or (_is_here(tensor) and spec.shape != tensor.shape):
                 found = "is missing" if spec is None else f"is {tuple(spec.shape)}, not {tuple(tensor.shape)}"
                 raise ValueError(f"In {storage.path}, `{name}` {found}. Load it into the model that it was saved from.")
     targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in tensors.items()}
-    extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor)}
-    loaded = storage.read(targets | {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state})
-    # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
-    return set_model_state_dict(model, unflatten(loaded), options=StateDictOptions(strict=False))
+    targets |= {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state}
+
+    @torch.no_grad()
+    def load() -> Any:
+        loaded = unflatten(storage.read(targets))
+        # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
+        return set_model_state_dict(model, loaded, options=StateDictOptions(strict=False))
+
+    return load
 
 
 @torch.no_grad()
@@ -110,11 +119,8 @@ def load_from_main(
     for name, value in values.items():
         fill_from_main(value, whole[name] if ranks.rank == 0 else None, None, ranks)
     load = functools.partial(model.load_state_dict, strict=False, assign=True)
-    vars(model).update(state_dict=lambda: rest, load_state_dict=lambda state, assign: load(state | values))
-    try:
+    with shadowed(model, state_dict=lambda: rest, load_state_dict=lambda state, assign: load(state | values)):
         return upstream(accelerator, model, whole, cpu_offload)
-    finally:
-        del vars(model)["state_dict"], vars(model)["load_state_dict"]
 
 
 def _parameters_by_name(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
@@ -137,24 +143,49 @@ def save_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> 
     storage.write({"state": state, "param_groups": groups})
 
 
-@torch.no_grad()
 def load_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> None:
-    parameters = _parameters_by_name(model, optimizer)
-    # The checkpoint says which state exists. An expert that has had no tokens yet may have none.
-    targets = {}
-    for path, spec in storage.open().items():
-        parameter = parameters.get(path[1]) if path[0] == "state" else None
-        targets[path] = Target(_blank(spec, parameter), owner_of(parameter))
-    saved = unflatten(storage.read(targets))
+    optimizer_loader(storage, model, optimizer)()
 
-    indices = {name: index for index, name in enumerate(parameters)}
-    groups = [{**group, "params": [indices.get(name) for name in group["params"]]} for group in saved["param_groups"]]
-    if [group["params"] for group in groups] != [group["params"] for group in optimizer.state_dict()["param_groups"]]:
-        raise ValueError(
-            f"The optimizer in {storage.path} has other parameter groups than this one. Build it as it was when saved."
-        )
-    state = {indices[name]: values for name, values in saved.get("state", {}).items()}
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -> Callable[[], None]:
+    """Check that the state can be loaded, and return what loads it."""
+    specs = storage.open()
+    groups = saved_groups(storage, specs, optimizer)
+    keys = [key for group in groups for key in group["params"]]  # numbers, if one plain process saved them
+    parameters = _parameters_by_name(model, optimizer)
+    if any(isinstance(key, str) and key != name for key, name in zip(keys, parameters, strict=True)):
+        raise _other_groups(storage)
+    by_key = dict(zip(map(str, keys), parameters.values(), strict=True))
+
+    @torch.no_grad()
+    def load() -> None:
+        optimizer.state.clear()  # or the rank would hold two copies
+        # The checkpoint says which state exists. An expert that has had no tokens yet may have none.
+        targets = {
+            path: Target(_blank(spec, by_key[path[1]]), owner_of(by_key[path[1]]))
+            for path, spec in specs.items()
+            if path[0] == "state"
+        }
+        saved = unflatten(storage.read(targets)).get("state", {})
+        state = {key: saved[str(key)] for key in keys if str(key) in saved}
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+    return load
+
+
+def saved_groups(storage: Storage, specs: dict[KeyPath, Spec | None], optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The parameter groups in `storage`, which must be as large as the optimizer's."""
+    targets = {path: Target(_blank(spec)) for path, spec in specs.items() if path[0] == "param_groups"}
+    groups = unflatten(storage.read(targets)).get("param_groups", [])
+    if [len(group["params"]) for group in groups] != [len(group["params"]) for group in optimizer.param_groups]:
+        raise _other_groups(storage)
+    return groups
+
+
+def _other_groups(storage: Storage) -> ValueError:
+    return ValueError(
+        f"The optimizer in {storage.path} has other parameter groups than this one. Build it as it was when saved."
+    )
 
 
 def _blank(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:

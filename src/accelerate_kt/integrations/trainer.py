@@ -3,20 +3,19 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, Trainer
+from transformers import Trainer
 
-from accelerate_kt.experts.attach import host_slots
+from accelerate_kt.checkpoints.whole_model import save_gathered, saves_adapter
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.presharded import sharded_by_transformers
-from accelerate_kt.integrations.save_pretrained import state_to_save
 from accelerate_kt.patching.patch import apply, around, patches_in
 from accelerate_kt.prepare import place_experts
+from accelerate_kt.ranks import Ranks
 
 Original = Callable[..., Any]
 
@@ -72,59 +71,27 @@ def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) ->
 @around(
     Trainer,
     "save_model",
-    why="With SHARDED_STATE_DICT it silently writes nothing. It gathers frozen experts to write an adapter. In one "
-    "process it writes checkpoints whose experts it cannot load.",
-    until="Trainer does none of these.",
+    why="With SHARDED_STATE_DICT it silently writes nothing. It gathers all experts on rank 0, even for an adapter.",
+    until="Trainer does neither.",
 )
 def save_model(original: Original, self: Trainer, output_dir: str | None = None, _internal_call: bool = False) -> None:
     accelerator, model = self.accelerator, self.model
     if model is None or not accelerator.is_fsdp2:
-        with _in_model_names(model) if _internal_call and _uses_kt(self) else nullcontext():
-            return original(self, output_dir, _internal_call)
+        return original(self, output_dir, _internal_call)
     is_sharded = "SHARDED_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)
-    is_adapter = hasattr(model, "peft_config")
+    is_adapter, folder = saves_adapter(model), os.fspath(output_dir or self.args.output_dir or ".")
     if has_split_experts(model) and (is_adapter or not (is_sharded and _internal_call)):
-        state = state_to_save(model)
+        save_gathered(model, folder, lambda path, state: self._save(path, state_dict=state))
     # A checkpoint holds the sharded weights anyway, but only `_save` writes kt-kernel's experts.
     elif is_sharded and (not _internal_call or (kernel_wrappers(model) and not is_adapter)):
         require_all_ranks("save the model")
         state = accelerator.get_state_dict(model)
+        with Ranks().failing_together():
+            if self.args.should_save or sharded_by_transformers(model):  # whose `save_pretrained` waits for all ranks
+                self._save(folder, state_dict=state)
     else:
         return original(self, output_dir, _internal_call)
-    if self.args.should_save or sharded_by_transformers(model):  # whose `save_pretrained` waits for every rank
-        self._save(os.fspath(output_dir or self.args.output_dir or "."), state_dict=state)
     accelerator.wait_for_everyone()
     if self.args.push_to_hub and not _internal_call:
         self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
     return None
-
-
-@contextmanager
-def _in_model_names(model: Any) -> Iterator[None]:
-    """`save_pretrained` renames experts to their first release's layout, and resuming does not rename them back."""
-    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
-        yield
-        return
-    vars(model)["save_pretrained"] = functools.partial(model.save_pretrained, save_original_format=False)
-    try:
-        yield
-    finally:
-        del vars(model)["save_pretrained"]
-
-
-@around(
-    Trainer,
-    "_issue_warnings_after_load",
-    why="A checkpoint whose experts were not loaded gets only a warning, and training goes on without them.",
-    until="Trainer converts the names, or refuses such a checkpoint.",
-)
-def after_load(original: Original, self: Trainer, load_result: Any) -> None:
-    if _uses_kt(self) and self.model is not None:
-        trained = {slot.parameter for slot in host_slots(self.model) if slot.parameter.requires_grad}
-        names = {name for name, parameter in self.model.named_parameters() if parameter in trained}
-        if missing := sorted(names.intersection(load_result.missing_keys)):
-            raise ValueError(
-                f"The checkpoint has no `{missing[0]}`, so its experts were not loaded. If it was written with KT "
-                "off, load it with `from_pretrained`, save it in place with `save_original_format=False`, and resume."
-            )
-    original(self, load_result)

@@ -51,6 +51,11 @@ def _add_compile_prefix(model: nn.Module, state: dict[str, Any], prefix: str, *_
         state[f"{prefix}_orig_mod.{name.removeprefix(prefix)}"] = state.pop(name)
 
 
+def is_scale_header(name: str) -> bool:
+    """The JSON entry, which has no fixed length."""
+    return (scale := _SCALE.fullmatch(name)) is not None and scale[2].startswith("quant_state.")
+
+
 def without_stray_scales(state: dict[str, Any]) -> dict[str, Any]:
     """Drop the scales of weights that were left out, as they are from an adapter's checkpoint."""
     for name in list(state):

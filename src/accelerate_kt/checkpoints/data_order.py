@@ -1,0 +1,86 @@
+"""Giving a resumed epoch the order that it had.
+
+A shuffled order follows from the random state at the start of the epoch, which upstream does not save. So each
+prepared loader remembers that state, and the first pass after a load starts from it.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_RUNNING = "_kt_running_epoch"  # the loader that is being iterated, and the state from which it started
+_REPLAY = "_kt_replayed_state"
+_SOURCE = "_kt_source_loader"
+
+
+def link(copy: Any, loader: Any) -> None:
+    """`skip_first_batches` makes a copy, but checkpoints know only the loader that was prepared."""
+    vars(copy)[_SOURCE] = vars(loader).get(_SOURCE, loader)
+
+
+def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    source = vars(loader).get(_SOURCE, loader)
+    replay = vars(source).pop(_REPLAY, None)
+    # The order is drawn with the first batch. Dropout must then go on from the checkpoint's state.
+    with torch.random.fork_rng(devices=[], enabled=replay is not None):
+        if replay is not None:
+            torch.set_rng_state(replay)
+        start = _snapshot(source, loader.iteration, torch.get_rng_state())
+        first = list(itertools.islice(batches, 1))
+    vars(source)[_RUNNING] = loader, start
+    try:
+        if first:
+            yield first.pop()
+        yield from batches
+    finally:
+        vars(source).pop(_RUNNING, None)
+    if replay is not None:
+        source.iteration = loader.iteration
+
+
+def state_of(loader: Any) -> dict[str, Any]:
+    return _order_of(loader) | {"position": loader.state_dict() if loader.use_stateful_dataloader else None}
+
+
+def _order_of(loader: Any) -> dict[str, Any]:
+    if _RUNNING not in vars(loader):
+        return _snapshot(loader, loader.iteration, vars(loader).get(_REPLAY))
+    running, start = vars(loader)[_RUNNING]
+    return _snapshot(loader, running.iteration + 1, None) if running.end_of_dataloader else start
+
+
+def restore(loader: Any, state: dict[str, Any], with_position: bool) -> None:
+    if with_position and state["position"] and loader.use_stateful_dataloader:
+        loader.load_state_dict(state["position"])
+        if state["replay"] is None:  # torchdata runs through the finished epoch again, and draws random numbers for it
+            with torch.random.fork_rng(devices=[]):
+                loader.base_dataloader.state_dict()
+    loader.set_epoch(state["epoch"])
+    for role, generator in _generators(loader).items():
+        if role in state["generators"]:
+            generator.set_state(state["generators"][role])
+    if state["sampler_seed"] is not None and hasattr(_sampler(loader), "initial_seed"):
+        _sampler(loader).initial_seed = state["sampler_seed"]
+    vars(loader)[_REPLAY] = state["replay"]
+
+
+def _snapshot(loader: Any, epoch: int, replay: torch.Tensor | None) -> dict[str, Any]:
+    generators = {role: generator.get_state() for role, generator in _generators(loader).items()}
+    seed = getattr(_sampler(loader), "initial_seed", None)
+    return {"epoch": epoch, "generators": generators, "sampler_seed": seed, "replay": replay}
+
+
+def _sampler(loader: Any) -> Any:
+    """The innermost one."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while hasattr(sampler, "batch_sampler") or hasattr(sampler, "sampler"):
+        sampler = sampler.batch_sampler if hasattr(sampler, "batch_sampler") else sampler.sampler
+    return sampler
+
+
+def _generators(loader: Any) -> dict[str, torch.Generator]:
+    owners = {"loader": loader, "sampler": _sampler(loader), "dataset": getattr(loader.dataset, "dataset", None)}
+    found = {role: getattr(owner, "generator", None) for role, owner in owners.items()}
+    return {role: generator for role, generator in found.items() if isinstance(generator, torch.Generator)}

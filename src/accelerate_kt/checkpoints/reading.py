@@ -1,0 +1,125 @@
+"""Loading weights and optimizer state from whichever layout a checkpoint has, whatever number of ranks wrote it."""
+
+import functools
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import fsdp2_canonicalize_names
+from accelerate.utils.constants import FSDP_MODEL_NAME, MODEL_NAME, OPTIMIZER_NAME, SAFE_MODEL_NAME
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from accelerate_kt.checkpoints import base_model, manifest
+from accelerate_kt.checkpoints.together import job_ranks, verified
+from accelerate_kt.fsdp2 import state
+from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, map_torch_file
+from accelerate_kt.fsdp2.units import is_sharded
+from accelerate_kt.log import announce
+
+TRAINED_WEIGHTS = "trained_weights.safetensors"
+
+
+class Checkpoint:
+    """A folder whose files have been checked. Everything here is collective."""
+
+    def __init__(self, folder: Path, prefers_shards: bool) -> None:
+        self.folder, self._prefers_shards, self._ranks = folder, prefers_shards, job_ranks()
+        self.manifest = verified(folder)
+        # A folder that was saved over can hold files of an earlier checkpoint, in another layout.
+        self._names = self._ranks.from_rank_0([path.name for path in folder.iterdir()])
+        self._listed = {name.partition("/")[0] for name in self.manifest["files"]} if self.manifest else set()
+
+    @property
+    def has_same_ranks(self) -> bool:
+        return self.manifest is None or self.manifest["ranks"] == self._ranks.size
+
+    def announce_other_ranks(self) -> None:
+        if self.manifest and not self.has_same_ranks:
+            announce(
+                f"The number of ranks is {self._ranks.size}, and {self.folder} was saved with "
+                f"{self.manifest['ranks']}. Weights and optimizer state carry over. Keep the global batch size the "
+                "same, or steps will no longer mean the same place in the data. Random numbers will differ."
+            )
+
+    def require(self, *names: str) -> str:
+        """The one of these files that the checkpoint has."""
+        if (name := self.find(*names)) is None:
+            raise FileNotFoundError(
+                f"{self.folder} has none of {', '.join(names)}, so nothing was loaded. Prepare the same objects as "
+                "when it was saved, or load another checkpoint."
+            )
+        return name
+
+    def find(self, *names: str) -> str | None:
+        present = [name for name in names if name in self._names]
+        return min(present, key=lambda name: name not in self._listed, default=None)
+
+    def weight_files(self, index: int = 0) -> list[str]:
+        suffix = f"_{index}" if index else ""
+        plain = [f"{SAFE_MODEL_NAME}{suffix}.safetensors", f"{MODEL_NAME}{suffix}.bin"]
+        plain += [] if index else [TRAINED_WEIGHTS, f"{SAFE_MODEL_NAME}.safetensors.index.json"]
+        return self._by_preference(f"{FSDP_MODEL_NAME}{suffix}.bin", f"{FSDP_MODEL_NAME}_{index}") + plain
+
+    def optimizer_files(self, index: int = 0) -> list[str]:
+        whole = f"{OPTIMIZER_NAME}_{index}.bin" if index else f"{OPTIMIZER_NAME}.bin"
+        return self._by_preference(whole, f"{OPTIMIZER_NAME}_{index}") + ([] if index else [f"{OPTIMIZER_NAME}.pt"])
+
+    def _by_preference(self, whole: str, sharded: str) -> list[str]:
+        return [sharded, whole] if self._prefers_shards else [whole, sharded]
+
+    def left_out_of(self, model: nn.Module, index: int = 0) -> list[Tensor]:
+        """Refuses another base model."""
+        if self.manifest is None or index >= len(self.manifest["models"]):
+            return []
+        return base_model.require_same_base(model, self.manifest["models"][index], self.folder, self._ranks)
+
+    def model_loader(
+        self, model: nn.Module, left_out: Collection[Tensor], index: int = 0, strict: bool = True
+    ) -> Callable[[], Any]:
+        storage = self._storage(self.require(*self.weight_files(index)), "model", model)
+        specs = storage.open()
+        saved, entries = {path[0] for path in specs}, state.entries_of(model, left_out)
+        if strict and (surplus := saved - state.entries_of(model).keys()):
+            raise ValueError(
+                f"{storage.path} has `{min(surplus)}`, and this model does not. Load it into the model that it was "
+                "saved from."
+            )
+        optional = getattr(model, "_keys_to_ignore_on_save", None) or () if strict else entries
+        if absent := _absent(entries, saved, optional):
+            hint = f" If the folder had a {manifest.NAME}, restore it." if self.manifest is None else ""
+            raise ValueError(
+                f"In {storage.path}, `{absent[0]}` is missing. Load it into the model that it was saved from.{hint}"
+            )
+        return state.model_loader(storage, specs, model, {name: entries[name] for name in entries if name in saved})
+
+    def optimizer_loader(self, model: nn.Module, optimizer: Any, index: int = 0, **options: Any) -> Callable[[], None]:
+        """`options` go to `torch.load`."""
+        name = self.require(*self.optimizer_files(index))
+        storage = self._storage(name, "optimizer", model, **options)
+        if is_sharded(model) or isinstance(storage, ShardedFolder):
+            return state.optimizer_loader(storage, model, optimizer)
+        # One process takes the file as it is, so its optimizer may span models and keep any kind of state.
+        state.saved_groups(storage, storage.open(), optimizer)
+        return lambda: optimizer.load_state_dict(map_torch_file(storage.path, **options | {"mmap": False}))
+
+    def _storage(self, name: str, kind: str, model: nn.Module, **options: Any) -> state.Storage:
+        path, ranks = self.folder / name, state.ranks_of(model)
+        if not path.suffix:
+            return ShardedFolder(path, kind, ranks)
+        return FullFile(path, ranks, _map_weights if kind == "model" else functools.partial(map_torch_file, **options))
+
+
+def _absent(entries: dict[str, Any], saved: set[str], optional: Collection[str]) -> list[str]:
+    """safetensors has a tied weight under one of its names."""
+    loaded = {id(entries[name]) for name in saved if name in entries}
+    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    return [name for name, value in tensors.items() if id(value) not in loaded and name not in optional]
+
+
+def _map_weights(path: Path) -> dict[str, Any]:
+    if path.suffix == ".json":
+        shards = sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values()))
+        return {name: value for shard in shards for name, value in _map_weights(path.with_name(shard)).items()}
+    return fsdp2_canonicalize_names(map_torch_file(path) if path.suffix == ".bin" else load_file(path))

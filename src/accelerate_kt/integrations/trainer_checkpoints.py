@@ -1,0 +1,222 @@
+"""Patches that make `Trainer`'s checkpoints all or nothing with KT on. It still writes the files, into a draft."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import save
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Trainer, trainer_utils
+
+from accelerate_kt.checkpoints import base_model, folders, together
+from accelerate_kt.checkpoints.accelerator_state import open_checkpoint
+from accelerate_kt.checkpoints.reading import TRAINED_WEIGHTS, Checkpoint
+from accelerate_kt.checkpoints.whole_model import saves_adapter
+from accelerate_kt.experts.attach import host_slots
+from accelerate_kt.experts.registry import hosted_layers
+from accelerate_kt.fsdp2.save_load import checkpointing_all_but
+from accelerate_kt.fsdp2.state import entries_of
+from accelerate_kt.names import parameters_by_name
+from accelerate_kt.overriding import overridden, shadowed
+from accelerate_kt.patching.patch import apply, around, patches_in
+
+Original = Callable[..., Any]
+_RESUMED = "_kt_resumed_checkpoint"
+
+
+@functools.cache
+def patch_trainer() -> None:
+    apply(patches_in(sys.modules[__name__]), aliases_in="transformers.trainer")
+
+
+def _uses_kt(trainer: Any) -> bool:
+    return trainer.accelerator.state.kt_config is not None
+
+
+def _uses_engine(trainer: Any) -> bool:
+    """transformers-kt stores kt-kernel's experts in its own way."""
+    return _uses_kt(trainer) and bool(hosted_layers(trainer.model))
+
+
+@around(
+    Trainer,
+    "_save_checkpoint",
+    why="A kill leaves half a checkpoint, which then counts as the latest. In one process it writes experts under "
+    "names that it cannot load.",
+    until="Never.",
+)
+def save_checkpoint(original: Original, self: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+    if not _uses_kt(self):
+        return original(self, model, trial, *args, **kwargs)
+    run = self._get_output_dir(trial=trial)
+    folder = os.path.join(run, f"checkpoint-{self.state.global_step}")
+    with together.saving(Path(folder)) as draft:
+        in_draft = {"_get_output_dir": lambda trial: str(draft.path.parent), "_push_from_checkpoint": lambda _: None}
+        with (
+            together.job_ranks().failing_together(),
+            shadowed(self, **in_draft),
+            overridden(self.state, best_model_checkpoint=self.state.best_model_checkpoint),
+            nullcontext() if self.is_fsdp_enabled else _in_model_names(self.model),
+        ):
+            original(self, model, trial, *args, **kwargs)
+            is_best = self.state.best_model_checkpoint == str(draft.path)
+        if _uses_engine(self):
+            draft.models = [base_model.describe(self.model, _left_out(self, draft.path), together.job_ranks())]
+        best = os.path.join(run, f"checkpoint-{self.state.best_global_step}")
+        if is_best or (self.state.best_model_checkpoint and os.path.isdir(best)):  # Trainer looked beside the draft
+            self.state.best_model_checkpoint = best
+            if self.args.should_save:
+                self.state.save_to_json(str(draft.path / "trainer_state.json"))
+    if self.args.push_to_hub:
+        self._push_from_checkpoint(folder)
+    with together.job_ranks().failing_together():
+        if draft.is_writer:
+            folders.clear_out(Path(run), _beyond_limit(self, Path(folder)))
+    return None
+
+
+def _in_model_names(model: Any) -> AbstractContextManager[None]:
+    """`save_pretrained` renames experts to their first release's layout, and resuming does not rename them back."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
+        return nullcontext()
+    return shadowed(model, save_pretrained=functools.partial(model.save_pretrained, save_original_format=False))
+
+
+def _beyond_limit(trainer: Any, newest: Path) -> list[Path]:
+    limit = trainer.args.save_total_limit or 0
+    ordered = map(Path, trainer_utils.sort_checkpoints(str(newest.parent), use_mtime=True)) if limit > 0 else ()
+    whole = [folder for folder in ordered if folders.number_of(folder) is not None and folders.is_finished(folder)]
+    kept = {newest.name, Path(trainer.state.best_model_checkpoint or "").name}
+    return [folder for folder in whole if folder.name not in kept][: max(len(whole) - limit, 0)]
+
+
+def _left_out(trainer: Any, folder: Path) -> list[Tensor]:
+    """The frozen weights that a resume takes from the base model. Collective."""
+    model, ranks = trainer.model, together.job_ranks()
+    if not saves_adapter(model):
+        return base_model.unchanged_frozen_experts(model, ranks) if trainer.is_fsdp_enabled else []
+    # PEFT also saves frozen adapters, and embeddings that were resized.
+    saved = ranks.from_rank_0({name for file in folder.rglob("adapter_model.safetensors") for name in _keys(file)})
+    return [
+        parameter
+        for parameter, names in _names_by_parameter(model).items()
+        if not parameter.requires_grad
+        and not any(name in saved or set(model.peft_config).intersection(name.split(".")) for name in names)
+    ]
+
+
+def _keys(file: Path) -> list[str]:
+    with safe_open(file, "pt") as weights:
+        return list(weights.keys())
+
+
+def _names_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in parameters_by_name(model).items():
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
+@around(
+    Trainer,
+    "_save_optimizer_and_scheduler",
+    why="In one process a PEFT model's checkpoint lacks whatever trains beside the adapter.",
+    until="Never.",
+)
+def save_optimizer(original: Original, self: Any, output_dir: str) -> None:
+    if not _uses_engine(self):
+        return original(self, output_dir)
+    left_out = _left_out(self, Path(output_dir))
+    if saves_adapter(self.model) and not self.is_fsdp_enabled:
+        one_name_each = {id(value): (name, value) for name, value in entries_of(self.model, left_out).items()}
+        weights = {name: value.detach().cpu().contiguous() for name, value in one_name_each.values()}
+        save(weights, Path(output_dir, TRAINED_WEIGHTS), safe_serialization=True)
+    with checkpointing_all_but(left_out):
+        return original(self, output_dir)
+
+
+@around(
+    Trainer,
+    "train",
+    why="It resumes from an unfinished checkpoint, and goes on without the optimizer if that file is missing.",
+    until="Never.",
+)
+def train(original: Original, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not _uses_kt(self) or not resume_from_checkpoint:
+        return original(self, resume_from_checkpoint, *args, **kwargs)
+    folder = together.latest(Path(self.args.output_dir)) if resume_from_checkpoint is True else resume_from_checkpoint
+    if folder is None:
+        raise ValueError(f"{self.args.output_dir} holds no whole checkpoint. Start without `resume_from_checkpoint`.")
+    checkpoint = open_checkpoint(self.accelerator, Path(folder))
+    checkpoint.announce_other_ranks()
+    with shadowed(self, **{_RESUMED: checkpoint}):
+        return original(self, os.fspath(folder), *args, **kwargs)
+
+
+def _ours_to_load(trainer: Any, folder: Any) -> Checkpoint | None:
+    """A checkpoint without a manifest is left to Trainer, as are kt-kernel's experts."""
+    if folder is None or not _uses_engine(trainer):
+        return None
+    checkpoint = vars(trainer).get(_RESUMED)
+    if checkpoint is None or checkpoint.folder != Path(folder):
+        checkpoint = open_checkpoint(trainer.accelerator, Path(folder))
+    return checkpoint if checkpoint.manifest else None
+
+
+def _load_weights(trainer: Any, folder: Any) -> bool:
+    if (checkpoint := _ours_to_load(trainer, folder)) is None:
+        return False
+    left_out = checkpoint.left_out_of(trainer.model)
+    if not checkpoint.find(*checkpoint.optimizer_files()):  # `save_only_model`, so under the base model's names
+        return False
+    checkpoint.model_loader(trainer.model, left_out)()
+    return True
+
+
+WHY_LOAD = "It knows only the layout that it writes, and does not check the base model."
+
+
+@around(Trainer, "_load_from_checkpoint", why=WHY_LOAD, until="Never.")
+def load_weights(original: Original, self: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+    if not _load_weights(self, resume_from_checkpoint):
+        original(self, resume_from_checkpoint, *args, **kwargs)
+
+
+@around(Trainer, "_load_best_model", why=WHY_LOAD, until="Never.")
+def load_best_model(original: Original, self: Any) -> None:
+    if not _load_weights(self, self.state.best_model_checkpoint):
+        original(self)
+
+
+@around(Trainer, "_load_optimizer_and_scheduler", why=WHY_LOAD, until="Never.")
+def load_optimizer(original: Original, self: Any, checkpoint: str | None) -> None:
+    ours = _ours_to_load(self, checkpoint)
+    if ours is None or not ours.find(*ours.optimizer_files()):
+        return original(self, checkpoint)
+    ours.optimizer_loader(self.model, self.optimizer)()
+    return self.lr_scheduler.load_state_dict(torch.load(ours.folder / ours.require("scheduler.pt"), weights_only=True))
+
+
+@around(
+    Trainer,
+    "_issue_warnings_after_load",
+    why="A checkpoint whose experts were not loaded gets only a warning, and training goes on without them.",
+    until="Trainer converts the names, or refuses such a checkpoint.",
+)
+def after_load(original: Original, self: Any, load_result: Any) -> None:
+    if _uses_kt(self):
+        trained = {slot.parameter for slot in host_slots(self.model) if slot.parameter.requires_grad}
+        names = {name for name, parameter in self.model.named_parameters() if parameter in trained}
+        if missing := sorted(names.intersection(load_result.missing_keys)):
+            raise ValueError(
+                f"The checkpoint has no `{missing[0]}`, so its experts were not loaded. If it was written with KT "
+                "off, load it with `from_pretrained`, save it in place with `save_original_format=False`, and resume."
+            )
+    original(self, load_result)

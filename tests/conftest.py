@@ -10,7 +10,9 @@ from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-multiprocessing.set_forkserver_preload(["accelerate", "transformers.trainer", "peft"])  # once, not in each rank
+# Once, not in each rank.
+PRELOADED = ["accelerate", "transformers.trainer", "peft", "trl.trainer.sft_trainer", "accelerate_kt.prepare", "pytest"]
+multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 @pytest.fixture(autouse=True)

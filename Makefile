@@ -24,7 +24,7 @@ test-kills: $(VENV)/.ready
 	ALL_KILLS=1 $(BIN)/python -m pytest tests/test_checkpoint_kills.py $(ARGS)
 
 test-families: $(VENV)/.ready
-	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)
+	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py tests/test_export_merged.py $(ARGS)
 
 test-faults: $(VENV)/.ready
 	ALL_FAULTS=1 $(BIN)/python -m pytest tests/test_faults.py tests/test_machines.py $(ARGS)

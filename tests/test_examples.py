@@ -2,7 +2,11 @@
 
 import ast
 import json
+import os
 import re
+import runpy
+import shlex
+import shutil
 import sys
 
 import pytest
@@ -10,6 +14,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+import _accelerate_kt_command
 import demo
 from chat_data import DEFAULT_DATA, IGNORED, encode, read_conversations
 from helpers.commands import ROOT, launch
@@ -61,6 +66,33 @@ def test_unchanged_script(checkpoint, tmp_path, script, processes):
     result = launch(tmp_path, "--use_kt", "--num_processes", processes, file, checkpoint, "adapter")
     assert f"This rank holds {8 // processes} of their 8 experts" in result.stderr
     assert_experts_were_trained(checkpoint, tmp_path / "adapter")
+
+
+def run_script(script, *arguments):
+    os.environ["ACCELERATE_USE_KT"] = "true"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / script))
+
+
+def test_the_recipe_for_a_large_model(ranks, tmp_path, monkeypatch, capsys):
+    build("qwen", dtype=torch.bfloat16).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    page = (ROOT / "docs" / "large-models.md").read_text("utf-8").replace("Qwen/Qwen3-30B-A3B", "base")
+    estimate, train, *exports = (
+        shlex.split(line, comments=True)
+        for line in re.findall(r"(?m)^accelerate.*", page.replace("mine.jsonl", "data"))
+    )
+    shutil.copy(DEFAULT_DATA, tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    for steps in (1, 2):
+        ranks(1).run(run_script, "long_run.py", *train[-3:], f"--steps={steps}")
+    assert capsys.readouterr().out.count("'grad_norm'") == 2  # the second run did not repeat the first step
+    for command in (estimate, *exports):
+        monkeypatch.setattr(sys, "argv", command)
+        assert _accelerate_kt_command.main() == 0
+    base, merged = (AutoModelForCausalLM.from_pretrained(name).model.layers[0] for name in ("base", "output/merged"))
+    assert not merged.mlp.experts.down_proj.equal(base.mlp.experts.down_proj)
 
 
 SHARDED = ("--use_fsdp", "--fsdp_version", 2, "--num_processes", 2)

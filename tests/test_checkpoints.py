@@ -49,6 +49,18 @@ def test_a_checkpoint_of_three_ranks(ranks, tmp_path, options, fsdp):
         torch.testing.assert_close(resumed.weights, expected, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("copied", "policy"),
+    [(["lm_head"], "transformer_based_wrap"), (["embed_tokens"], "transformer_based_wrap"), (["lm_head"], None)],
+)
+def test_modules_to_save_on_tied_embeddings(ranks, tmp_path, copied, policy):
+    options, fsdp = LORA | {"modules_to_save": copied}, FULL | {"auto_wrap_policy": policy}
+    expected = train_plain(build(**options)).weights
+    for job, size in ((save_then_go_on, 2), (resume, 1)):
+        weights = ranks(size).run(job, tmp_path, options, fsdp)[0].weights
+        torch.testing.assert_close(weights, dict(expected), rtol=1e-4, atol=2e-5)
+
+
 def saved_weights(folder, fsdp):
     if fsdp is None:
         return load_file(folder / "model.safetensors")

@@ -107,7 +107,7 @@ def transformers_config(kind, experts):
     )
 
 
-def build(kind="qwen", mode="full", experts=4, seed=0, dtype=torch.float32, checkpointing=None, reachable=None):
+def build(kind="qwen", mode="full", experts=4, seed=0, dtype=torch.float32, checkpointing=None, reachable=None, **lora):
     """`mode` is how the experts train. The router and the shared expert train in all three."""
     torch.manual_seed(seed)
     if kind in ("stacked", "transposed", "listed"):
@@ -122,7 +122,7 @@ def build(kind="qwen", mode="full", experts=4, seed=0, dtype=torch.float32, chec
     if mode == "frozen":
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(".experts." not in name)
-    return with_lora(model, kind) if mode == "lora" else model
+    return with_lora(model, kind, **lora) if mode == "lora" else model
 
 
 def lora_config(kind, **options):
@@ -140,5 +140,5 @@ def lora_config(kind, **options):
     return LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | targets | options)
 
 
-def with_lora(model, kind):
-    return get_peft_model(model, lora_config(kind))
+def with_lora(model, kind, **options):
+    return get_peft_model(model, lora_config(kind, **options))

@@ -1,7 +1,7 @@
 """Putting a model under FSDP2, around upstream's `fsdp2_prepare_model`. Host experts are hidden by now."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import hidden
-from accelerate_kt.fsdp2.backports import older_release_fixes
+from accelerate_kt.fsdp2.backports import parts_tied_embeddings
 from accelerate_kt.fsdp2.cpu import cpu_mesh
 from accelerate_kt.fsdp2.ignored import find_ignored
 from accelerate_kt.fsdp2.plan import Unit, plan_for, require_applicable, units_of
@@ -22,7 +22,7 @@ from accelerate_kt.fsdp2.same_start import is_plain, starting_from_rank_0
 from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.log import announce
-from accelerate_kt.overriding import overridden
+from accelerate_kt.overriding import overridden, shadowed
 from accelerate_kt.quantized.fsdp2 import quantized_weights
 from accelerate_kt.ranks import Ranks
 
@@ -96,8 +96,19 @@ def _shard_in_units(upstream: Callable[[Any, nn.Module], nn.Module], accelerator
             f"{type(model).__name__} has no FSDP plan for its layers and no wrap policy was given, so each rank "
             "gathers them all at once. Set `fsdp_plan` or `auto_wrap_policy`; NO_WRAP says that this is meant."
         )
-    with older_release_fixes(model):
+    with _keeping_ties(model):
         return upstream(accelerator, model)
+
+
+def _keeping_ties(model: nn.Module) -> AbstractContextManager[None]:
+    """Upstream misses a tie under `modules_to_save`, and parts embedding and head. Unseen, the root gets both."""
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    embedding, head = (getattr(model, getter, lambda: None)() for getter in getters)
+    if embedding is None or head is None or set(embedding.parameters()).isdisjoint(head.parameters()):
+        return nullcontext()
+    if getattr(embedding, "weight", None) is getattr(head, "weight", head) and not parts_tied_embeddings():
+        return nullcontext()
+    return shadowed(model, **dict.fromkeys(getters, lambda: None))
 
 
 def _shard_by_plan(accelerator: Any, model: nn.Module, units: list[Unit]) -> nn.Module:

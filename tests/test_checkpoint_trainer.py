@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from accelerate_kt.checkpoints import whole_model
 from helpers.checkpoints import contents, fail_to_write
@@ -35,10 +35,16 @@ def test_resume_on_another_number_of_ranks(ranks, tmp_path, options, saving, lay
         torch.testing.assert_close(saved.state_dict(), expected, rtol=0, atol=0)
 
 
-def fit_with_extras(folder, resume, seed):
+def fit_with_extras(folder, resume, seed, **arguments):
     """Shuffled data, dropout, a schedule, a norm that trains beside the adapter, and a frozen second adapter."""
     trainer = make_trainer(
-        folder, LORA, train_sampling_strategy="random", lr_scheduler_type="cosine", max_steps=7, save_steps=4
+        folder,
+        LORA,
+        train_sampling_strategy="random",
+        lr_scheduler_type="cosine",
+        max_steps=7,
+        save_steps=4,
+        **arguments,
     )
     trainer.model.get_base_model().model.norm.requires_grad_(True)
     trainer.model.get_base_model().model.layers[0].self_attn.attention_dropout = 0.3
@@ -49,11 +55,39 @@ def fit_with_extras(folder, resume, seed):
     return {name: value.clone() for name, value in trainer.accelerator.get_state_dict(trainer.model).items()}
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_everything_continues(ranks, tmp_path, size):
-    expected = ranks(size).run(fit_with_extras, tmp_path / "whole", None, 1)[0]
-    resumed = ranks(size).run(fit_with_extras, tmp_path / "resumed", tmp_path / "whole" / "checkpoint-4", 2)[0]
+@pytest.mark.parametrize(("size", "arguments"), [(1, {}), (1, {"place_model_on_device": False}), (2, {})])
+def test_everything_continues(ranks, tmp_path, size, arguments):
+    expected = ranks(size).run(fit_with_extras, tmp_path / "whole", None, 1, **arguments)[0]
+    checkpoint = tmp_path / "whole" / "checkpoint-4"
+    resumed = ranks(size).run(fit_with_extras, tmp_path / "resumed", checkpoint, 2, **arguments)[0]
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def fit_with_a_new_head(folder, resume, seed):
+    trainer = make_trainer(folder, LORA | {"modules_to_save": ["lm_head"]}, max_steps=2)
+    torch.nn.init.normal_(trainer.model.lm_head.original_module.weight, generator=torch.Generator().manual_seed(seed))
+
+    class AlsoSaveState(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            trainer.accelerator.save_state(f"{args.output_dir}/checkpoint-{state.global_step}")
+
+    trainer.add_callback(AlsoSaveState)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer.model.state_dict()
+
+
+def test_a_head_that_starts_at_random_and_a_callback_that_saves_too(ranks, tmp_path):
+    (expected,) = ranks(1).run(fit_with_a_new_head, tmp_path / "whole", None, 1)
+    (resumed,) = ranks(1).run(fit_with_a_new_head, tmp_path / "resumed", tmp_path / "whole" / "checkpoint-1", 2)
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def test_the_best_checkpoint_is_found_after_its_run_has_moved(ranks, tmp_path):
+    arguments = {"eval_strategy": "steps", "metric_for_best_model": "loss", "greater_is_better": True}
+    ranks(1).run(fit, tmp_path / "first", LORA, max_steps=2, **arguments)
+    run = (tmp_path / "first").rename(tmp_path / "moved")
+    ranks(1).run(fit, run, LORA, True, save_total_limit=1, **arguments)
+    assert sorted(os.listdir(run)) == ["checkpoint-1", "final"]
 
 
 def resume_latest(folder, **arguments):
@@ -107,6 +141,10 @@ def test_faults(ranks, tmp_path, size, layout):
 
     for message in ranks(size).run(resume_error, tmp_path, LORA | {"seed": 1}):
         assert "belongs to another base model" in message
+    if size == 1:
+        manifest = (tmp_path / "checkpoint-1" / "kt_checkpoint.json").rename(tmp_path / "aside")
+        assert "kt_checkpoint.json is missing" in ranks(1).run(resume_error, tmp_path, LORA)[0]
+        manifest.rename(tmp_path / "checkpoint-1" / "kt_checkpoint.json")
     (optimizer,) = (tmp_path / "checkpoint-1").glob("optimizer.*")
     optimizer.unlink()
     for message in ranks(size).run(resume_error, tmp_path, LORA):

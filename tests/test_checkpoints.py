@@ -3,6 +3,7 @@
 import json
 import os
 import pickletools
+import time
 import zipfile
 
 import pytest
@@ -190,6 +191,41 @@ def test_hooks_can_store_the_model_themselves(tmp_path):
     accelerator.load_state(tmp_path)
     assert train_prepared(accelerator, model, optimizer, range(1, 3)).losses == expected.losses
     assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_what_a_hook_writes_beside_the_folder_is_kept(tmp_path):
+    accelerator, *_ = start(LORA)
+    accelerator.register_save_state_pre_hook(lambda models, _, folder: models[0].save_pretrained(f"{folder}-adapter"))
+    for _ in range(2):
+        accelerator.save_state(tmp_path / "state")
+        accelerator.load_state(tmp_path / "state")
+        assert (tmp_path / "state-adapter" / "adapter_model.safetensors").exists()
+
+
+def test_save_model_into_the_same_folder(tmp_path):
+    accelerator, model, _ = start(LORA)
+    accelerator.save_state(tmp_path)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    accelerator.save_model(model, tmp_path)
+    accelerator.load_state(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_size > size
+
+
+def save_at_once_into_a_folder_of_rank_0(folder):
+    accelerator, *_ = start(LORA, FULL)
+    if accelerator.is_main_process:
+        time.sleep(0.3)
+        folder.mkdir()
+    accelerator.save_state(folder)
+
+
+def test_rank_0_makes_the_folder_late_and_the_optimizer_has_no_state_yet(ranks, tmp_path):
+    ranks(2).run(save_at_once_into_a_folder_of_rank_0, tmp_path / "state")
+    assert (tmp_path / "state" / "random_states_1.pkl").exists()
+    job = start(LORA)
+    train_prepared(*job, range(1))
+    job[0].load_state(tmp_path / "state")
+    assert not job[2].state
 
 
 def on_own_disk(function, folder, *arguments):

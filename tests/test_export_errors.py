@@ -163,3 +163,31 @@ def test_a_job_that_is_ended_leaves_nothing(tmp_path):
         (draft / "half").touch()
         signal.raise_signal(signal.SIGTERM)
     assert not list(tmp_path.iterdir())
+
+
+def test_two_exports_cannot_write_one_folder(tmp_path):
+    with drafting(tmp_path / "out") as draft:
+        (draft / "shard").touch()
+        with pytest.raises(ValueError, match="Another export is writing"), drafting(tmp_path / "out"):
+            pass
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "shard"]
+
+
+def test_other_weights_than_may_be_meant_are_not_taken_silently(adapter, capsys, tmp_path, announced):
+    shutil.copy(adapter / "adapter_model.safetensors", adapter / "ema.safetensors")
+    assert "usual names" in refusal(capsys, adapter / "ema.safetensors")
+
+    (adapter / "checkpoint-9").mkdir()
+    (adapter / "checkpoint-9" / "trainer_state.json").touch()
+    os.utime(adapter / "adapter_model.safetensors", (0, 0))
+    export(adapter, tmp_path / "from-the-root")
+    assert any("checkpoint-9 is newer" in line for line in announced())
+
+
+def test_what_a_whole_model_lacks_is_named_and_the_bases_leftovers_stay_behind(tmp_path, announced):
+    base = save_base(tmp_path / "whole-base", "qwen")
+    model = saved(load(base), tmp_path / "model")
+    edit_tensors(model / "model.safetensors", lambda old: {k: v for k, v in old.items() if k != "model.norm.weight"})
+    (base / "adapter_config.json").write_text("{}")
+    assert not (export(model, tmp_path / "filled", "--base", base) / "adapter_config.json").exists()
+    assert any("model.norm.weight" in line and "taken from the base" in line for line in announced())

@@ -42,10 +42,13 @@ CASES = {
     "error_on_every_rank": Case(),
     "forked_children": Case(),
     "paused_by_its_user": Case(),
+    "typo_in_a_debugger": Case(),
+    "watcher_reaped_after_a_clean_exit": Case(),
     "exits_at_different_times": Case(is_quick=True, size=3),
     "killed": Case(rf"Rank 1, on \S+, {KILLED}", size=3),
     "killed_while_loading": Case(rf"Rank 1, on \S+, {KILLED}"),
     "killed_with_its_watcher": Case(r"Rank 1, on \S+, was killed"),
+    "saving_on_a_schedulers_signal": Case(r"Rank 1, on \S+, was killed"),
     "crashed": Case(r"Rank 1, on \S+, crashed: Segmentation fault.*mishaps\.py"),
     "terminated": Case(r"Rank 1, on \S+, was ended by SIGTERM"),
     "suspended": Case(r"Rank 1, on \S+, has been suspended for 3 s"),
@@ -55,6 +58,7 @@ CASES = {
     "caught_then_next_step": Case(rf"Rank 1 left a pass with an error.*{REFUSED}", is_quick=True),
     "caught_then_busy": Case(r"Rank 1 left a pass with an error.*ran out of memory: MemoryError"),
     "caught_in_backward": Case(r"Rank 1 left a pass with an error.*raised ZeroDivisionError"),
+    "save_hook_fails_before_a_barrier": Case(r"Rank 0 left a pass with an error.*No space left"),
     "extra_forward_at_a_barrier": Case(more_passes(0) + r".*waits in `barrier`, from mishaps\.py", is_quick=True),
     "extra_forward_at_an_all_gather": Case(more_passes(1) + ".*rank 0, in the backward pass"),
     "extra_forward_at_an_update": Case(more_passes(1)),
@@ -90,6 +94,7 @@ def test_every_rank_stops_and_says_why(jobs, name):
         if rank == 1 and name in ("extra_forward_at_the_end", "killed_with_its_watcher"):
             continue  # it ended with nothing left to speak for it
         assert code != 0, output
+        assert ("Saved." in output) == (rank == 0 and name == "saving_on_a_schedulers_signal")
         assert re.search(rf"accelerate-kt: rank {rank} stops\..*{CASES[name].message}", output, re.DOTALL), output
 
 

@@ -23,6 +23,7 @@ CLEAN = yaml.safe_load((ROOT / "tests" / "data" / "legacy_kt_config.yaml").read_
 }
 FREE_TEXT = ("main_training_function", "rdzv_backend", "kt_backend")
 PLAIN = "distributed_type: 'NO'\n"
+MULTI_GPU = "distributed_type: MULTI_GPU\n"
 FSDP2 = "distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_version: 2\n"
 
 
@@ -185,3 +186,21 @@ def test_a_sagemaker_file(tmp_path):
     (tmp_path / "launch.yaml").write_text(text + "\nnum_machines: '2'")
     config = load_config_from_file(str(tmp_path / "launch.yaml"))
     assert (type(config).__name__, config.distributed_type, config.num_machines) == ("SageMakerConfig", "NO", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "processes"),
+    [
+        (MULTI_GPU + "num_processes: auto", "auto"),
+        (MULTI_GPU + "num_processes: 2\ndeepspeed_config: None\ndowncast_bf16: None", 2),
+        (PLAIN + "num_processes: 1\nmain_process_port: ${MASTER_PORT}", 1),
+        ("distributed_type: MULTI_CPU\nnum_processes: null", None),
+    ],
+)
+def test_odd_files_that_upstream_starts(job, text, processes):
+    assert job(text)[0] == processes
+
+
+def test_empty_gpu_ids_do_not_become_all(job, tmp_path):
+    job(PLAIN + "gpu_ids: ''")
+    assert load_config_from_file(str(tmp_path / "launch.yaml")).gpu_ids == ""

@@ -174,6 +174,16 @@ def save_state(original: Original, self: Accelerator, output_dir: Any = None, *a
     return save_state(self, functools.partial(original, self), output_dir, *args, **kwargs)
 
 
+@around(Accelerator, "save_model", why="It can replace a file that a checkpoint's manifest lists.", until="Never.")
+def save_model(
+    original: Original, self: Accelerator, model: Any, save_directory: Any, *args: Any, **kwargs: Any
+) -> Any:
+    result = original(self, model, save_directory, *args, **kwargs)
+    if self.is_main_process and manifest.is_in(save_directory):
+        manifest.accept_new_model(save_directory)
+    return result
+
+
 @around(
     Accelerator,
     "load_state",

@@ -3,7 +3,6 @@ from collections.abc import Callable
 from typing import Any
 
 from accelerate import data_loader
-from accelerate.state import AcceleratorState
 
 from accelerate_kt.checkpoints import data_order
 from accelerate_kt.patching.patch import Patch, around
@@ -26,14 +25,10 @@ def prepare_data_loader(original: Callable[..., Any], *args: Any, **kwargs: Any)
     return original(**given | {"dispatch_batches": False})
 
 
-def _uses_kt() -> bool:
-    return AcceleratorState._shared_state.get("kt_config") is not None
-
-
 def _remembering_order(loader_class: type) -> Patch:
     @around(loader_class, "__iter__", why=WHY_ORDER, until="Never.")
     def patch(original: Callable[..., Any], self: Any) -> Any:
-        return data_order.remembering(self, original(self)) if _uses_kt() else original(self)
+        return data_order.remembering(self, original(self)) if data_order.is_kept() else original(self)
 
     return patch
 
@@ -43,8 +38,8 @@ iterate_dispatcher = _remembering_order(data_loader.DataLoaderDispatcher)
 
 
 @around(data_loader, "skip_first_batches", why=WHY_ORDER, until="Never.")
-def skip_first_batches(original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    shorter = original(dataloader, *args, **kwargs)
-    if _uses_kt():
-        data_order.link(shorter, dataloader)
+def skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    shorter = original(dataloader, num_batches)
+    if data_order.is_kept():
+        data_order.link(shorter, dataloader, skips=num_batches > 0)
     return shorter

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,12 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 T = TypeVar("T")
+PATIENCE = timedelta(days=1)
+
+
+def patient_group() -> "dist.ProcessGroup":
+    """A new gloo group of all ranks, which waits for a slow one. Collective."""
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
 class Ranks:

@@ -19,7 +19,7 @@ class Stream(IterableDataset):
         return iter(self.rows[torch.randperm(len(self.rows))])
 
 
-def train_epochs(folder, data, save_at, resume_at=None):
+def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
     """Three epochs of three steps, with dropout and a schedule, as scripts write them."""
     set_seed(0)
     settings = DataLoaderConfiguration(
@@ -46,12 +46,18 @@ def train_epochs(folder, data, save_at, resume_at=None):
             seen.append((ids.tolist(), loss.item(), random.random(), np.random.rand()))
             if step in save_at:
                 accelerator.save_state(folder / str(step))
+            if step == break_at:
+                break
+        if step == break_at:  # as a script does that is told to stop
+            accelerator.save_state(folder / str(step))
+            break
     return seen
 
 
 def assert_continues(pool, folder, data):
     whole = pool.run(train_epochs, folder, data, save_at={1, 3, 4})
     assert whole[0][0][0] != whole[0][3][0] != whole[0][6][0]
-    # From the first epoch; from its end; from the middle of the next; and from what that resumed epoch wrote.
-    for step, save_at in [(1, ()), (3, ()), (4, {5}), (5, ())]:
+    pool.run(train_epochs, folder, data, (), 4, break_at=7)
+    # From the first epoch; its end; the middle of the next; what that resumed epoch wrote; and a loop that was left.
+    for step, save_at in [(1, ()), (3, ()), (4, {5}), (5, ()), (7, ())]:
         assert pool.run(train_epochs, folder, data, save_at, step) == [seen[step:] for seen in whole]

@@ -1,11 +1,13 @@
 """What the ranks of a job do in tests/test_faults.py. Each function is one rank's whole script."""
 
 import atexit
+import code
 import ctypes
 import multiprocessing
 import os
 import resource
 import signal
+import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -17,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from accelerate_kt.faults.watch import current_watch
 from helpers.models import VOCAB, build
 from helpers.training import batch, make_accelerator, make_optimizer, prepared
 
@@ -176,6 +179,18 @@ def caught_in_backward():
     rank.accelerator.wait_for_everyone()
 
 
+def save_hook_fails_before_a_barrier():
+    def hook(*_):
+        if rank.number == 0:
+            strike()
+            raise OSError("No space left on device")
+        rank.accelerator.wait_for_everyone()
+
+    rank = Rank()
+    rank.accelerator.register_save_state_pre_hook(hook)
+    rank.accelerator.save_state("state")
+
+
 def extra_forward_at_a_barrier():
     rank = Rank()
     rank.extra_forward(0)
@@ -302,6 +317,34 @@ def forked_children():
         child.start()
         child.join()
     time.sleep(1)
+    rank.step()
+
+
+def typo_in_a_debugger():
+    rank = Rank()
+    code.InteractiveInterpreter().runsource("no_such_name")
+    time.sleep(1)
+    rank.step()
+
+
+def watcher_reaped_after_a_clean_exit():
+    rank = Rank()
+    if rank.number == 1:
+        current_watch()._leave()  # the first thing at exit
+        time.sleep(1)
+        os.kill(watcher(), signal.SIGKILL)
+    else:
+        time.sleep(SLOW + TIMEOUT)
+
+
+def saving_on_a_schedulers_signal():
+    rank = Rank()
+    time.sleep(2)  # so that its watcher has started
+    os.kill(watcher(), signal.SIGTERM)
+    if rank.number == 1:
+        strike(signal.SIGKILL)
+    time.sleep(SLOW + 2)
+    print("Saved.", file=sys.stderr, flush=True)
     rank.step()
 
 

@@ -12,7 +12,7 @@ from accelerate.utils import load
 from accelerate.utils.constants import SCALER_NAME, SCHEDULER_NAME
 from torch import Tensor
 
-from accelerate_kt.checkpoints import base_model, data_order, folders, together
+from accelerate_kt.checkpoints import base_model, data_order, folders, manifest, together
 from accelerate_kt.checkpoints.reading import Checkpoint
 from accelerate_kt.experts.registry import kernel_wrappers
 from accelerate_kt.fsdp2.rank_local import has_rank_local
@@ -41,7 +41,7 @@ def save_state(accelerator: Any, upstream: Callable[..., Any], output_dir: Any, 
                 stack.enter_context(overridden(loader, use_stateful_dataloader=False))
             upstream(str(draft.path), *args, **kwargs)
         if places := [data_order.state_of(loader) for loader in _loaders(accelerator)]:
-            torch.save(places, draft.path / _data_order_file(ranks.rank))
+            torch.save(places, draft.path / manifest.data_order(ranks.rank))
     project.iteration += 1
     with ranks.failing_together():
         if is_automatic and draft.is_writer:
@@ -79,10 +79,6 @@ def _loaders(accelerator: Any) -> list[Any]:
     return [loader for loader in accelerator._dataloaders if hasattr(loader, "base_dataloader")]
 
 
-def _data_order_file(rank: int) -> str:
-    return f"data_order_{rank}.bin"
-
-
 def load_state(
     accelerator: Any, upstream: Callable[..., Any], input_dir: Any, load_kwargs: Any, **model_options: Any
 ) -> None:
@@ -109,7 +105,7 @@ def open_checkpoint(accelerator: Any, folder: Path) -> Checkpoint:
 def _latest(accelerator: Any) -> Path:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("Give `load_state` a folder, or set `automatic_checkpoint_naming` in ProjectConfiguration.")
-    if (folder := together.latest(_run_folder(accelerator))) is None:
+    if (folder := together.latest(_run_folder(accelerator), "_")) is None:
         raise FileNotFoundError(f"{_run_folder(accelerator)} holds no whole checkpoint. Start without `load_state`.")
     return folder
 
@@ -132,7 +128,7 @@ def _require_small_files(accelerator: Any, checkpoint: Checkpoint) -> None:
 def _saved_places(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
     ranks, places = together.job_ranks(), []
     with ranks.failing_together():
-        path = checkpoint.folder / _data_order_file(ranks.rank if checkpoint.has_same_ranks else 0)
+        path = checkpoint.folder / manifest.data_order(ranks.rank if checkpoint.has_same_ranks else 0)
         if _loaders(accelerator) and path.exists():
             places = load(path, **load_kwargs)
     return places

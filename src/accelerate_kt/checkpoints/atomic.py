@@ -14,6 +14,7 @@ from pathlib import Path
 UNFINISHED = ".unfinished"
 _REMOVED = ".removed"
 _INCOMING = ".incoming-files"
+_NEW = ".new"
 _OUTDATED = ".outdated.json"
 
 
@@ -28,6 +29,7 @@ def files_in(folder: Path) -> list[str]:
 
 def publish(draft: Path, folder: Path, outdated: Iterable[str]) -> None:
     """Give `folder` the draft's files. Of its own it loses the `outdated` ones, and keeps the rest."""
+    _hand_over_neighbours(draft, folder.parent)
     for path in (*draft.rglob("*"), draft):
         _flush(path)
     if not folder.exists():
@@ -39,17 +41,27 @@ def publish(draft: Path, folder: Path, outdated: Iterable[str]) -> None:
     note = draft.parent / _OUTDATED
     note.write_text(json.dumps(sorted(set(outdated) - set(files_in(draft)))), "utf-8")
     _flush(note)
+    draft.rename(draft.with_name(_NEW))
     _flush(draft.parent)
     draft.parent.rename(folder / _INCOMING)
     _flush(folder)
     finish_publishing(folder)
 
 
+def _hand_over_neighbours(draft: Path, parent: Path) -> None:
+    """A hook may write beside the folder that it is given."""
+    for path in [path for path in draft.parent.iterdir() if path != draft and not path.name.startswith(".")]:
+        for name in files_in(path) if path.is_dir() else [""]:
+            (parent / path.name / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path / name, parent / path.name / name)
+        shutil.rmtree(path, ignore_errors=True)
+
+
 def finish_publishing(folder: Path) -> None:
     incoming = folder / _INCOMING
     if not incoming.exists():
         return
-    (draft,) = (path for path in incoming.iterdir() if path.is_dir())
+    draft = incoming / _NEW
     for name in set(json.loads((incoming / _OUTDATED).read_text("utf-8"))).intersection(files_in(folder)):
         (folder / name).unlink()
         with suppress(OSError):  # the first folder that is not empty ends it

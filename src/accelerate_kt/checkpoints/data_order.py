@@ -9,20 +9,31 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
 
 _RUNNING = "_kt_running_epoch"  # the loader that is being iterated, and the state from which it started
 _REPLAY = "_kt_replayed_state"
+_LEFT = "_kt_left_epoch"  # the state from which an epoch started that the script broke out of
+_RESUMABLE = "_kt_resumable_epoch"  # the same, from a checkpoint
 _SOURCE = "_kt_source_loader"
 
 
-def link(copy: Any, loader: Any) -> None:
+def is_kept() -> bool:
+    return AcceleratorState._shared_state.get("kt_config") is not None
+
+
+def link(copy: Any, loader: Any, skips: bool) -> None:
     """`skip_first_batches` makes a copy, but checkpoints know only the loader that was prepared."""
-    vars(copy)[_SOURCE] = vars(loader).get(_SOURCE, loader)
+    source = vars(copy)[_SOURCE] = vars(loader).get(_SOURCE, loader)
+    if skips and (left := vars(source).pop(_RESUMABLE, None)):  # so the script goes on with it, and not with a new one
+        _restore_order(source, left)
+        copy.iteration = source.iteration
 
 
 def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     source = vars(loader).get(_SOURCE, loader)
     replay = vars(source).pop(_REPLAY, None)
+    vars(source).update({_LEFT: None, _RESUMABLE: None})
     # The order is drawn with the first batch. Dropout must then go on from the checkpoint's state.
     with torch.random.fork_rng(devices=[], enabled=replay is not None):
         if replay is not None:
@@ -36,12 +47,14 @@ def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
         yield from batches
     finally:
         vars(source).pop(_RUNNING, None)
+        vars(source)[_LEFT] = None if loader.end_of_dataloader else start
     if replay is not None:
         source.iteration = loader.iteration
 
 
 def state_of(loader: Any) -> dict[str, Any]:
-    return _order_of(loader) | {"position": loader.state_dict() if loader.use_stateful_dataloader else None}
+    position = loader.state_dict() if loader.use_stateful_dataloader else None
+    return _order_of(loader) | {"position": position, "left": vars(loader).get(_LEFT)}
 
 
 def _order_of(loader: Any) -> dict[str, Any]:
@@ -53,10 +66,16 @@ def _order_of(loader: Any) -> dict[str, Any]:
 
 def restore(loader: Any, state: dict[str, Any], with_position: bool) -> None:
     if with_position and state["position"] and loader.use_stateful_dataloader:
-        loader.load_state_dict(state["position"])
+        position, state = state["position"], state["left"] or state
+        loader.load_state_dict(position)
         if state["replay"] is None:  # torchdata runs through the finished epoch again, and draws random numbers for it
             with torch.random.fork_rng(devices=[]):
                 loader.base_dataloader.state_dict()
+    _restore_order(loader, state)
+    vars(loader).update(dict.fromkeys((_LEFT, _RESUMABLE), state.get("left")))
+
+
+def _restore_order(loader: Any, state: dict[str, Any]) -> None:
     loader.set_epoch(state["epoch"])
     for role, generator in _generators(loader).items():
         if role in state["generators"]:

@@ -27,9 +27,10 @@ def is_finished(folder: Path) -> bool:
     return atomic.is_publishing(folder) or any((folder / name).exists() for name in _LAST_FILES)
 
 
-def latest(parent: Path) -> Path | None:
+def latest(parent: Path, separators: str = "-_") -> Path | None:
     """Says which unfinished ones it passes over."""
-    folders, passed = numbered(parent), sorted(parent.glob(f".{_PATTERN}{atomic.UNFINISHED}"))
+    folders = [folder for folder in numbered(parent) if folder.match(f"checkpoint[{separators}]*")]
+    passed = sorted(parent.glob(f".{_PATTERN}{atomic.UNFINISHED}"))
     while folders and not is_finished(folders[-1]):
         passed.append(folders.pop())
     for folder in passed:

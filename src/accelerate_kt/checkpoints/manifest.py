@@ -6,13 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from accelerate_kt.checkpoints.atomic import finish_publishing
+from accelerate_kt.checkpoints.atomic import is_publishing
 
 NAME = "kt_checkpoint.json"
 FORMAT_VERSION = 1
+TRAINED_WEIGHTS = "trained_weights.safetensors"
 _FIELDS = {"id": str, "ranks": int, "writer": int, "files": dict, "models": list}
 
 Manifest = dict[str, Any]
+
+
+def data_order(rank: int) -> str:
+    return f"data_order_{rank}.bin"
 
 
 def write(folder: Path, fields: Manifest) -> None:
@@ -46,6 +51,14 @@ def measure(folder: Path, names: Iterable[str]) -> dict[str, Any]:
     return {name: {"bytes": (folder / name).stat().st_size, "sha256": _sha256(folder / name)} for name in names}
 
 
+def accept_new_model(folder: Any) -> None:
+    """After `Accelerator.save_model` has written the same weights over the checkpoint's own."""
+    folder = Path(folder).expanduser()
+    if manifest := read(folder):
+        names = {"model.safetensors", "pytorch_model.bin"}.intersection(manifest["files"])
+        write(folder, manifest | {"files": manifest["files"] | measure(folder, names)})
+
+
 def check_files(folder: Path, manifest: Manifest, share: slice) -> None:
     """Every file's size, and the content of a share of them."""
     files = manifest["files"]
@@ -60,8 +73,9 @@ def check_files(folder: Path, manifest: Manifest, share: slice) -> None:
 
 
 def verify(folder: Path) -> Manifest | None:
-    """For a process that is alone."""
-    finish_publishing(folder)
+    """For a process that is alone, and that must not change the folder."""
+    if is_publishing(folder):
+        raise ValueError(f"{folder} is being saved over. Wait, or if that job was killed, resume it first.")
     if manifest := read(folder):
         check_files(folder, manifest, slice(None))
     return manifest

@@ -18,8 +18,6 @@ from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, map_torch_file
 from accelerate_kt.fsdp2.units import is_sharded
 from accelerate_kt.log import announce
 
-TRAINED_WEIGHTS = "trained_weights.safetensors"
-
 
 class Checkpoint:
     """A folder whose files have been checked. Everything here is collective."""
@@ -59,7 +57,7 @@ class Checkpoint:
     def weight_files(self, index: int = 0) -> list[str]:
         suffix = f"_{index}" if index else ""
         plain = [f"{SAFE_MODEL_NAME}{suffix}.safetensors", f"{MODEL_NAME}{suffix}.bin"]
-        plain += [] if index else [TRAINED_WEIGHTS, f"{SAFE_MODEL_NAME}.safetensors.index.json"]
+        plain += [] if index else [manifest.TRAINED_WEIGHTS, f"{SAFE_MODEL_NAME}.safetensors.index.json"]
         return self._by_preference(f"{FSDP_MODEL_NAME}{suffix}.bin", f"{FSDP_MODEL_NAME}_{index}") + plain
 
     def optimizer_files(self, index: int = 0) -> list[str]:
@@ -102,7 +100,9 @@ class Checkpoint:
             return state.optimizer_loader(storage, model, optimizer)
         # One process takes the file as it is, so its optimizer may span models and keep any kind of state.
         state.saved_groups(storage, storage.open(), optimizer)
-        return lambda: optimizer.load_state_dict(map_torch_file(storage.path, **options | {"mmap": False}))
+        return lambda: optimizer.load_state_dict(
+            {"state": {}} | map_torch_file(storage.path, **options | {"mmap": False})  # ranks leave out an empty one
+        )
 
     def _storage(self, name: str, kind: str, model: nn.Module, **options: Any) -> state.Storage:
         path, ranks = self.folder / name, state.ranks_of(model)

@@ -13,8 +13,12 @@ import torch.distributed as dist
 
 from accelerate_kt.checkpoints import atomic, folders, manifest
 from accelerate_kt.experts.ranks import host_ranks
+from accelerate_kt.faults.passes import failing_in_sight
 from accelerate_kt.fsdp2.arrival import require_all_ranks
+from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
+
+_TRAINER_STATE = "trainer_state.json"
 
 
 def job_ranks() -> Ranks:
@@ -38,14 +42,17 @@ def saving(folder: Path) -> Iterator[Draft]:
     if dist.is_initialized():
         require_all_ranks("save a checkpoint")
     ranks, folder = job_ranks(), Path(os.path.abspath(folder))
+    ranks.share(None)  # from here on, no rank is still making the folder, or clearing up after a failure
     draft = Draft(atomic.draft_of(folder))
     try:
         neighbours = _start(draft.path, ranks)
         draft.is_writer = ranks.rank == neighbours[0]
-        with ranks.failing_together():
+        with failing_in_sight(ranks):
             yield draft
         _finish(draft, folder, ranks, neighbours)
     except Exception as error:
+        if atomic.is_publishing(folder):  # the next load finishes it
+            raise
         free = shutil.disk_usage(next(filter(os.path.exists, draft.path.parents))).free
         error.add_note(
             f"{folder} was not saved, and earlier checkpoints are whole. Its disk had {free / 1e9:,.1f} GB left. A "
@@ -58,7 +65,6 @@ def saving(folder: Path) -> Iterator[Draft]:
 
 def _start(path: Path, ranks: Ranks) -> list[int]:
     """Make an empty draft, and return the ranks that see it."""
-    ranks.share(None)  # no rank is still clearing up after a failure
     with ranks.failing_together():
         shutil.rmtree(path.parent, ignore_errors=True)
     with ranks.failing_together():
@@ -73,27 +79,40 @@ def _finish(draft: Draft, folder: Path, ranks: Ranks, neighbours: list[int]) -> 
     shares, identity = ranks.share(own), ranks.from_rank_0(uuid.uuid4().hex)
     files = dict(sorted(item for rank in neighbours for item in shares[rank].items()))
     fields = {"id": identity, "ranks": ranks.size, "writer": ranks.rank, "files": files, "models": draft.models}
+    if len(neighbours) < ranks.size and any(name.endswith(".distcp") for name in files):
+        announce(f"{folder} is not on a disk that all ranks see. To load it, copy the other machines' files into it.")
+    outdated: list[str] = []
     with ranks.failing_together():
         if draft.is_writer:
+            earlier = _earlier_manifest(folder)
+            outdated = list(earlier.get("files", ()))
+            if _TRAINER_STATE in outdated and _TRAINER_STATE not in files:  # a callback adds to Trainer's checkpoint
+                fields, outdated = _added_to(earlier, fields), []
             manifest.write(draft.path, fields)
     for is_turn in (ranks.rank > 0, ranks.rank == 0):  # rank 0 last, since its disk decides what is the latest
         with ranks.failing_together():
             if is_turn and draft.is_writer:
-                atomic.publish(draft.path, folder, _files_of(folder))
+                atomic.publish(draft.path, folder, outdated)
 
 
-def _files_of(folder: Path) -> list[str]:
+def _earlier_manifest(folder: Path) -> manifest.Manifest:
     atomic.finish_publishing(folder)
     with suppress(ValueError, NotImplementedError):  # a checkpoint that cannot be read can still be replaced
-        return list((manifest.read(folder) or {}).get("files", ()))
-    return []
+        return manifest.read(folder) or {}
+    return {}
 
 
-def latest(parent: Path) -> Path | None:
+def _added_to(earlier: manifest.Manifest, fields: manifest.Manifest) -> manifest.Manifest:
+    for old, new in zip(earlier["models"], fields["models"], strict=False):
+        new["left_out"] = old["left_out"] | new["left_out"]
+    return fields | {"files": earlier["files"] | fields["files"]}
+
+
+def latest(parent: Path, separator: str) -> Path | None:
     ranks, found = job_ranks(), None
     with ranks.failing_together():
         if ranks.rank == 0:
-            found = folders.latest(parent)
+            found = folders.latest(parent, separator)
     found = ranks.from_rank_0(found)
     return found and parent / found.name
 
@@ -113,6 +132,8 @@ def verified(folder: Path) -> manifest.Manifest | None:
         raise ValueError(
             f"Rank {strangers[0]} finds another checkpoint in {folder} than rank 0. Give all ranks the same one."
         )
+    if own is None:
+        announce(f"{folder} has no {manifest.NAME}, so its files and its base model are not checked.")
     neighbours = [rank for rank, part in enumerate(parts) if part == parts[ranks.rank]]
     with ranks.failing_together():
         if own is not None:
@@ -126,3 +147,5 @@ def _require_finished(folder: Path, own: manifest.Manifest | None) -> None:
     is_draft = any(part.name.endswith(atomic.UNFINISHED) for part in (folder, folder.parent))
     if is_draft or (own is None and atomic.draft_of(folder).exists() and not folders.is_finished(folder)):
         raise ValueError(f"The checkpoint in {folder} was never finished. Load an earlier one.")
+    if own is None and any((folder / name).exists() for name in (manifest.TRAINED_WEIGHTS, manifest.data_order(0))):
+        raise FileNotFoundError(f"{folder / manifest.NAME} is missing. Restore it, or load another checkpoint.")

@@ -44,7 +44,9 @@ def _is_used(entry: Entry, args: Namespace, config: Any) -> bool:
     if entry.section == "kt_config":
         return True
     if entry.name == "machine_rank":
-        return (args.num_machines or config.num_machines) != 1
+        return (args.num_machines or config.num_machines) != 1 and getattr(config, "rdzv_backend", None) != "c10d"
+    if entry.name == "main_process_port":
+        return config.distributed_type != "NO" or (args.num_processes or 1) > 1
     return entry.value != 0 or config.distributed_type != "NO"  # one plain process starts whatever the counts are
 
 
@@ -56,6 +58,7 @@ def _check(entry: Entry, args: Namespace, is_used: bool) -> None:
     try:
         entry.read()
     except ValueError as error:
-        if is_used and not _is_replaced(entry, args):
+        is_nothing = entry.value == "None" and entry.section != "kt_config"  # Python's word, which YAML takes for text
+        if is_used and not (is_nothing or _is_replaced(entry, args)):
             raise
-        announce(f"{error} This launch does not use it.")
+        announce(f"{error} {'It is passed on as written' if is_nothing else 'This launch does not use it'}.")

@@ -70,7 +70,8 @@ class LaunchFile:
                 self._unknown(key, section_name, place)
                 tidy[key] = value
             elif value is None or (value == "" and section.kinds[name] is not ANYTHING):
-                if section_name not in ("", "fsdp_config", "parallelism_config"):
+                is_meant = (name, value) in (("gpu_ids", ""), ("num_processes", None))  # no GPUs; as many as MPI starts
+                if is_meant or section_name not in ("", "fsdp_config", "parallelism_config"):
                     tidy[key] = value  # elsewhere, naming a key has a meaning of its own
             elif not section_name and name in self._sections and isinstance(value, Mapping):
                 tidy[key] = self._tidied(value, name)

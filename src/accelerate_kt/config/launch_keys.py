@@ -48,6 +48,8 @@ _RETIRED = {"fp16": BOOLEAN, "dynamo_backend": one_of(*DynamoBackend.list())}
 
 def top_level(config_class: type, distributed_types: type[Enum]) -> Section:
     kinds = {field.name: _kind_of_field(field) for field in dataclasses.fields(config_class)}
+    if "num_processes" in kinds:  # torchrun can count them itself
+        kinds["num_processes"] = either(kinds["num_processes"], one_of("auto", "cpu", "gpu"))
     return Section(kinds | _RETIRED | {"distributed_type": members_of(distributed_types)}, is_closed=True)
 
 

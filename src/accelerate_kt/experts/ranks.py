@@ -5,8 +5,7 @@ import functools
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from accelerate_kt.faults.patience import patient_group
-from accelerate_kt.ranks import Ranks
+from accelerate_kt.ranks import Ranks, patient_group
 
 
 class HostRanks(Ranks):

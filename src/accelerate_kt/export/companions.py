@@ -14,6 +14,7 @@ from accelerate_kt.log import announce
 
 _TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
 _TOKENIZER = [*_TOKENIZER_SETTINGS, "tokenizer*", "vocab.*", "merges.txt"]
+_OF_THE_BASES_FILES = ["*.index.json", "adapter_config.json", "kt_*.json", "trainer_state.json"]
 # These describe the files, or only the training run.
 _THE_BASES = {
     *("architectures", "auto_map", "dtype", "quantization_config", "tie_word_embeddings", "transformers_version"),
@@ -51,7 +52,8 @@ def _with_defaults(folder: Path) -> dict[str, Any]:
 
 
 def copy_companions(base: Base, source: Path, folder: Path) -> None:
-    files = {name: file for name, file in _found(base.folder, COMPANIONS).items() if not name.endswith(".index.json")}
+    stale = _found(base.folder, _OF_THE_BASES_FILES)
+    files = {name: file for name, file in _found(base.folder, COMPANIONS).items() if name not in stale}
     if (source / "tokenizer_config.json").exists():
         outdated = _found(base.folder, _TOKENIZER_SETTINGS)
         files = {name: file for name, file in files.items() if name not in outdated} | _found(source, _TOKENIZER)

@@ -15,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from accelerate_kt.fsdp2.storage import map_torch_file
+
 
 class Stored(NamedTuple):
     shape: torch.Size
@@ -66,7 +68,7 @@ def mapped(path: Path) -> Tensors:
 def _map(path: Path) -> dict[str, Any]:
     if path.suffix == ".safetensors":
         return load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return map_torch_file(path)
 
 
 def _read(path: Path, name: str) -> Tensor:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate_kt.checkpoints import folders, manifest
-from accelerate_kt.checkpoints.reading import TRAINED_WEIGHTS
+from accelerate_kt.checkpoints.manifest import TRAINED_WEIGHTS
 from accelerate_kt.export import earlier_stack
 from accelerate_kt.export.files import Tensors, mapped, read_json, tensors_in
 from accelerate_kt.log import announce
@@ -33,8 +33,14 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
     if not path.exists():
         raise ValueError(f"{path} does not exist. Give the folder of a checkpoint or an adapter.")
     folder = path if path.is_dir() else path.parent
-    if not _present(folder, None, (*_STATE_FILES, *_ADAPTER_FILES, earlier_stack.FUSED)):
-        folder = folders.latest(folder) or folders.latest(folder / "checkpoints") or folder
+    own = _present(folder, None, (*_STATE_FILES, *_ADAPTER_FILES, earlier_stack.FUSED))
+    if path.suffix in (".safetensors", ".bin", ".pt") and path.is_file() and path not in own:
+        raise ValueError(f"Export reads a folder's weights under their usual names, and not {path}. Give a folder.")
+    latest = folders.latest(folder) or folders.latest(folder / "checkpoints")
+    if not own:
+        folder = latest or folder
+    elif latest and latest.stat().st_mtime > max(file.stat().st_mtime for file in own):
+        announce(f"Exporting the weights in {folder} itself. {latest} is newer: name it if you mean that one.")
     if folder != path:
         announce(f"Exporting {folder}.")
     listed = manifest.verify(folder)
@@ -61,6 +67,8 @@ def _weights(
     places = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))}
     if _present(folder, listed, (*_ADAPTER_FILES, earlier_stack.FUSED)):
         places["default"] = folder
+        if state and not has_lora:
+            announce(f"{folder} holds an adapter and a whole model. Exporting the adapter, on the base that is named.")
     elif state and not (has_lora or recorded or wanted):
         return _renamed(state, "default", []), None
     if not (state or places):

@@ -18,7 +18,8 @@ from accelerate_kt.export.outline import outline_for
 from accelerate_kt.export.same_base import require_same_base
 from accelerate_kt.export.sites import require_plain_lora, sites_of
 from accelerate_kt.export.source import Source
-from accelerate_kt.names import plain_name
+from accelerate_kt.log import announce
+from accelerate_kt.names import parameters_by_name, plain_name
 
 
 @dataclass
@@ -56,7 +57,17 @@ def read_update(source: Source, base: Base) -> Update:
     if not (update.loras or update.copies or update.weights):
         raise ValueError(f"{source.folder} holds no tensors. Export another checkpoint.")
     require_same_base(source, update.layout)
+    if source.adapter is None:
+        _announce_gaps(update)
     return update
+
+
+def _announce_gaps(update: Update) -> None:
+    """A whole model should lack only the frozen weights that its checkpoint says it left out."""
+    parameters = parameters_by_name(update.layout.model)
+    known = {parameters[name] for name in (*update.weights, *update.source.left_out) if name in parameters}
+    if gaps := [name for name, parameter in parameters.items() if parameter not in known]:
+        announce(f"{update.source.folder} lacks {some_of(gaps)}. They are taken from the base.")
 
 
 def _take_adapter(update: Update, rest: Tensors, config: dict[str, Any]) -> None:

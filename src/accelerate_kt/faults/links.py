@@ -10,6 +10,7 @@ import psutil
 from accelerate_kt.ranks import Ranks
 
 _CONNECTING = 120  # seconds, from when every rank is known to be here
+_GREETING = 30
 
 
 def connect(ranks: Ranks) -> dict[int, socket.socket]:
@@ -17,18 +18,31 @@ def connect(ranks: Ranks) -> dict[int, socket.socket]:
     with _listener() as listener:
         listener.settimeout(_CONNECTING)
         offers = ranks.share((listener.getsockname()[:2], secrets.token_bytes(16)))
-        links = {rank: socket.create_connection(offers[rank][0], _CONNECTING) for rank in range(ranks.rank)}
+        links = {rank: _dial(rank, offers[rank][0]) for rank in range(ranks.rank)}
         for link in links.values():
             link.sendall(offers[ranks.rank][1])
         expected = {offers[rank][1]: rank for rank in range(ranks.rank + 1, ranks.size)}
         while expected:
             link, _ = listener.accept()
-            link.settimeout(_CONNECTING)
-            if (rank := expected.pop(link.recv(16, socket.MSG_WAITALL), None)) is None:
+            link.settimeout(_GREETING)
+            rank = None
+            with suppress(OSError):  # a stranger, such as a port scanner
+                rank = expected.pop(link.recv(16, socket.MSG_WAITALL), None)
+            if rank is None:
                 link.close()
             else:
                 links[rank] = link
     return links
+
+
+def _dial(rank: int, address: tuple[str, int]) -> socket.socket:
+    try:
+        return socket.create_connection(address, _CONNECTING)
+    except OSError as error:
+        raise ConnectionError(
+            f"Cannot reach rank {rank} at {address[0]}, port {address[1]}: {error}. Ranks must be able to connect to "
+            "each other on any port. Set GLOO_SOCKET_IFNAME to the interface of their network."
+        ) from error
 
 
 def _listener() -> socket.socket:

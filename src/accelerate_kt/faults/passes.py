@@ -3,7 +3,8 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from accelerate_kt.faults.frames import account_of, is_cut_off
 from accelerate_kt.faults.patience import gate
 from accelerate_kt.faults.watch import current_watch
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.ranks import Ranks
 
 Original = Callable[..., Any]
 
@@ -67,6 +69,23 @@ def _leave_forward(module: nn.Module, args: Any, output: Any) -> None:
 def _generate(original: Original, *args: Any, **kwargs: Any) -> Any:
     _meet("")
     return original(*args, **kwargs)
+
+
+@contextmanager
+def failing_in_sight(ranks: Ranks) -> Iterator[None]:
+    """`failing_together` around a script's own code, whose collectives may keep the other ranks from coming."""
+    watch = current_watch()
+    try:
+        with ranks.failing_together():
+            try:
+                yield
+            except Exception as error:
+                if watch is not None and not is_cut_off(error):
+                    watch.report(inside="in a failed save after forward pass", error=account_of(error))
+                raise
+    finally:
+        if watch is not None:
+            watch.report(inside="", error="")
 
 
 @functools.cache

@@ -3,20 +3,12 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from accelerate_kt.ranks import Ranks
-
-PATIENCE = timedelta(days=1)
-
-
-def patient_group() -> "dist.ProcessGroup":
-    """A new gloo group of all ranks. Collective."""
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+from accelerate_kt.ranks import PATIENCE, Ranks, patient_group
 
 
 def gate() -> Ranks:

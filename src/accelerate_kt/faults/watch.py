@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch.distributed as dist
@@ -62,7 +63,7 @@ class Watch:
     def _sample(self) -> None:
         while not self._is_done.wait(BEAT):
             with suppress(MemoryError):
-                self.report(waiting=collective_at(sys._current_frames().get(self.thread)), collectives=_collectives())
+                self.report(waiting=collective_at(_frame_of(self.thread)), collectives=_collectives())
 
     def _report_endings(self) -> None:
         """Every way to end but SIGKILL leaves word, so an end without any is that."""
@@ -72,7 +73,8 @@ class Watch:
             try:
                 previous(kind, error, trace)
             finally:
-                self.fail(account_of(error), is_effect=is_cut_off(error))
+                if trace is not None and trace.tb_frame.f_back is None:  # debuggers pass handled errors here too
+                    self.fail(account_of(error), is_effect=is_cut_off(error))
 
         sys.excepthook = report_error
         atexit.register(self._leave)
@@ -141,6 +143,17 @@ def _start_watcher(line: socket.socket, timeout: float) -> "subprocess.Popen[byt
     for each in (line, *links.values()):
         each.close()
     return watcher
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    pauses = sys.version_info < (3, 12) and gc.isenabled()  # there, a collection inside this call can deadlock
+    if pauses:
+        gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def _collectives() -> int:

@@ -21,8 +21,11 @@ from accelerate_kt.faults.status import BEAT, Status, is_stuck, overview, verdic
 _STARTING = 10  # for another watcher's first report, beyond the timeout
 _SETTLING = 2  # for news of a cause, after news of its effect
 _EXITING = 20  # for a rank that is on its way out to run its exit handlers
+_FINISHING = 30  # for a rank that is busy, if the timeout is no shorter
 _TERMINATING = 10  # between SIGTERM and SIGKILL. A handler in Python cannot run inside a collective.
 _CRASH = "Fatal Python error: "
+# A scheduler signals every process of a job at once, and this one must outlive its rank.
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Watcher:
@@ -35,9 +38,12 @@ class Watcher:
         self.faulty_for = 0.0
         self.memory = ""
         self.reason = ""
+        self.is_signalled = False
         self.news = asyncio.Event()
 
     async def run(self, line: int, links: dict[str, int]) -> None:
+        for number in _SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, setattr, self, "is_signalled", True)
         tasks = [asyncio.create_task(self._hear_rank(*await _open(line)))]
         for rank, link in links.items():
             reader, self.peers[int(rank)] = await _open(link)
@@ -83,7 +89,7 @@ class Watcher:
             return f"crashed: {signalled.partition(_CRASH)[2].strip()}", False
         if signalled:
             return "was ended by SIGTERM.", True
-        return f"was killed without warning, as the kernel does when memory runs out (SIGKILL).{self.memory}", False
+        return f"was killed without warning, by a signal such as the SIGKILL when memory runs out.{self.memory}", False
 
     def _update(self, changes: dict[str, Any]) -> None:
         before = self.own.activity
@@ -101,8 +107,9 @@ class Watcher:
             self.silence[peer.rank], self.reason = 0, self.reason or reason
             if reason or peer.fault or peer.is_gone:
                 self.news.set()
-        if not peer.is_gone:
-            peer.fault, peer.is_gone = peer.fault or "was killed, and so was the process that watches it.", True
+        if not (peer.is_gone or peer.has_finished):
+            peer.fault = peer.fault or "was killed, and so was the process that watches it."
+        peer.is_gone = True
         self.peers.pop(peer.rank).close()
         self.news.set()
 
@@ -114,8 +121,8 @@ class Watcher:
             for each in self.ranks:
                 self.silence[each.rank] += BEAT
                 if each is not self.own and not each.is_gone and self.silence[each.rank] > self.own.timeout:
-                    each.fault = f"has not answered for {self.own.timeout:g} s (`kt_timeout`). Is its machine down?"
-                    each.is_gone, each.is_effect = True, False
+                    silent = f"has not answered for {self.own.timeout:g} s (`kt_timeout`). Is its machine down?"
+                    each.fault, each.is_gone, each.is_effect = "" if each.has_finished else silent, True, False
             with suppress(psutil.Error):
                 self._look_at_rank()
             self._tell_peers()
@@ -143,18 +150,24 @@ class Watcher:
 
     async def _stop_rank(self) -> None:
         # Once any rank has ended, its launcher ends the rest.
-        await self._until(lambda: not any(each.is_leaving and not each.is_gone for each in self.ranks), _EXITING)
+        # A busy rank may be saving its work. If a scheduler has signalled the job, it also decides how long that takes.
+        await asyncio.gather(
+            self._until(lambda: not any(each.is_leaving and not each.is_gone for each in self.ranks), _EXITING),
+            self._until(self._cannot_go_on, None if self.is_signalled else min(self.own.timeout, _FINISHING)),
+        )
         self._signal(signal.SIGTERM)
         self._signal(signal.SIGCONT)
         await self._until(lambda: False, _TERMINATING)
         self._signal(signal.SIGKILL)
 
-    async def _until(self, is_done: Callable[[], bool], seconds: float) -> None:
+    def _cannot_go_on(self) -> bool:
+        return bool(self.own.waiting or self.own.fault or self.own.is_suspended)
+
+    async def _until(self, is_done: Callable[[], bool], seconds: float | None) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not (self.own.is_gone or is_done()):
-                    await self.news.wait()
-                    self.news.clear()
+                    await asyncio.sleep(BEAT / 10)
 
     def _signal(self, number: int) -> None:
         if os.getppid() == self.pid:  # else another process may have that id by now
@@ -177,9 +190,6 @@ def _encoded(value: Any) -> bytes:
 
 
 def main(arguments: str) -> None:
-    # A scheduler signals every process of a job at once, and this one must outlive its rank.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
     given = json.loads(arguments)
     line, links = given.pop("line"), given.pop("links")
     asyncio.run(Watcher(**given).run(line, links))

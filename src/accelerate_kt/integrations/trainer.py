@@ -27,7 +27,7 @@ def patch_trainer() -> None:
     apply(patches, aliases_in="transformers.trainer")
 
 
-def _uses_kt(trainer: Trainer) -> bool:
+def uses_kt(trainer: Any) -> bool:
     return trainer.accelerator.state.kt_config is not None
 
 
@@ -38,7 +38,7 @@ def _uses_kt(trainer: Trainer) -> bool:
     until="Trainer leaves placement to `prepare`.",
 )
 def move_model(original: Original, self: Trainer, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if _uses_kt(self):
+    if uses_kt(self):
         place_experts(self.accelerator, model)
     return original(self, model, *args, **kwargs)
 
@@ -50,7 +50,7 @@ def move_model(original: Original, self: Trainer, model: nn.Module, *args: Any, 
     until="Trainer drops DataParallel.",
 )
 def wrap_model(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> Any:
-    if _uses_kt(self) and self.args.n_gpu > 1:
+    if uses_kt(self) and self.args.n_gpu > 1:
         raise ValueError(
             f"One process sees {self.args.n_gpu} GPUs, and host experts cannot run under DataParallel. Launch with "
             f"`--num_processes {self.args.n_gpu}`, or choose one GPU with `--gpu_ids 0`."

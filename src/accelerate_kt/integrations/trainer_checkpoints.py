@@ -16,15 +16,19 @@ from transformers import PreTrainedModel, Trainer, trainer_utils
 
 from accelerate_kt.checkpoints import base_model, folders, together
 from accelerate_kt.checkpoints.accelerator_state import open_checkpoint
-from accelerate_kt.checkpoints.reading import TRAINED_WEIGHTS, Checkpoint
+from accelerate_kt.checkpoints.manifest import TRAINED_WEIGHTS
+from accelerate_kt.checkpoints.reading import Checkpoint
 from accelerate_kt.checkpoints.whole_model import saves_adapter
 from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import hosted_layers
+from accelerate_kt.faults.passes import failing_in_sight
 from accelerate_kt.fsdp2.save_load import checkpointing_all_but
 from accelerate_kt.fsdp2.state import entries_of
+from accelerate_kt.integrations.trainer import uses_kt
 from accelerate_kt.names import parameters_by_name
 from accelerate_kt.overriding import overridden, shadowed
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.prepare import place_experts
 
 Original = Callable[..., Any]
 _RESUMED = "_kt_resumed_checkpoint"
@@ -32,16 +36,13 @@ _RESUMED = "_kt_resumed_checkpoint"
 
 @functools.cache
 def patch_trainer() -> None:
-    apply(patches_in(sys.modules[__name__]), aliases_in="transformers.trainer")
-
-
-def _uses_kt(trainer: Any) -> bool:
-    return trainer.accelerator.state.kt_config is not None
+    patches = [patch for patch in patches_in(sys.modules[__name__]) if hasattr(Trainer, patch.name)]
+    apply(patches, aliases_in="transformers.trainer")
 
 
 def _uses_engine(trainer: Any) -> bool:
     """transformers-kt stores kt-kernel's experts in its own way."""
-    return _uses_kt(trainer) and bool(hosted_layers(trainer.model))
+    return uses_kt(trainer) and bool(hosted_layers(trainer.model))
 
 
 @around(
@@ -52,14 +53,14 @@ def _uses_engine(trainer: Any) -> bool:
     until="Never.",
 )
 def save_checkpoint(original: Original, self: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
-    if not _uses_kt(self):
+    if not uses_kt(self):
         return original(self, model, trial, *args, **kwargs)
     run = self._get_output_dir(trial=trial)
     folder = os.path.join(run, f"checkpoint-{self.state.global_step}")
     with together.saving(Path(folder)) as draft:
         in_draft = {"_get_output_dir": lambda trial: str(draft.path.parent), "_push_from_checkpoint": lambda _: None}
         with (
-            together.job_ranks().failing_together(),
+            failing_in_sight(together.job_ranks()),
             shadowed(self, **in_draft),
             overridden(self.state, best_model_checkpoint=self.state.best_model_checkpoint),
             nullcontext() if self.is_fsdp_enabled else _in_model_names(self.model),
@@ -69,7 +70,7 @@ def save_checkpoint(original: Original, self: Any, model: nn.Module, trial: Any,
         if _uses_engine(self):
             draft.models = [base_model.describe(self.model, _left_out(self, draft.path), together.job_ranks())]
         best = os.path.join(run, f"checkpoint-{self.state.best_global_step}")
-        if is_best or (self.state.best_model_checkpoint and os.path.isdir(best)):  # Trainer looked beside the draft
+        if is_best or (self.state.best_global_step and os.path.isdir(best)):  # Trainer looked beside the draft
             self.state.best_model_checkpoint = best
             if self.args.should_save:
                 self.state.save_to_json(str(draft.path / "trainer_state.json"))
@@ -97,6 +98,16 @@ def _beyond_limit(trainer: Any, newest: Path) -> list[Path]:
     return [folder for folder in whole if folder.name not in kept][: max(len(whole) - limit, 0)]
 
 
+@around(Trainer, "_finalize_training", why="A kill leaves half of the checkpoint that it deletes.", until="Never.")
+def finalize(original: Original, self: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+    if uses_kt(self) and self.args.should_save and self.args.save_total_limit == 1:
+        best, run = self.state.best_model_checkpoint, Path(self._get_output_dir(trial))
+        if best and os.path.isdir(best):
+            others = [folder for folder in run.glob("checkpoint-*") if folder.is_dir() and not folder.samefile(best)]
+            folders.clear_out(run, others)
+    return original(self, trial, *args, **kwargs)
+
+
 def _left_out(trainer: Any, folder: Path) -> list[Tensor]:
     """The frozen weights that a resume takes from the base model. Collective."""
     model, ranks = trainer.model, together.job_ranks()
@@ -108,6 +119,7 @@ def _left_out(trainer: Any, folder: Path) -> list[Tensor]:
         parameter
         for parameter, names in _names_by_parameter(model).items()
         if not parameter.requires_grad
+        and not all(".original_module." in name for name in names)  # a new head's starts at random
         and not any(name in saved or set(model.peft_config).intersection(name.split(".")) for name in names)
     ]
 
@@ -149,9 +161,10 @@ def save_optimizer(original: Original, self: Any, output_dir: str) -> None:
     until="Never.",
 )
 def train(original: Original, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not _uses_kt(self) or not resume_from_checkpoint:
+    if not uses_kt(self) or not resume_from_checkpoint:
         return original(self, resume_from_checkpoint, *args, **kwargs)
-    folder = together.latest(Path(self.args.output_dir)) if resume_from_checkpoint is True else resume_from_checkpoint
+    is_latest = resume_from_checkpoint is True
+    folder = together.latest(Path(self.args.output_dir), "-") if is_latest else resume_from_checkpoint
     if folder is None:
         raise ValueError(f"{self.args.output_dir} holds no whole checkpoint. Start without `resume_from_checkpoint`.")
     checkpoint = open_checkpoint(self.accelerator, Path(folder))
@@ -185,6 +198,8 @@ WHY_LOAD = "It knows only the layout that it writes, and does not check the base
 
 @around(Trainer, "_load_from_checkpoint", why=WHY_LOAD, until="Never.")
 def load_weights(original: Original, self: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+    if uses_kt(self) and not self.is_fsdp_enabled:  # Trainer does not move a quantised model, so it may still be plain
+        place_experts(self.accelerator, self.model)
     if not _load_weights(self, resume_from_checkpoint):
         original(self, resume_from_checkpoint, *args, **kwargs)
 
@@ -211,7 +226,7 @@ def load_optimizer(original: Original, self: Any, checkpoint: str | None) -> Non
     until="Trainer converts the names, or refuses such a checkpoint.",
 )
 def after_load(original: Original, self: Any, load_result: Any) -> None:
-    if _uses_kt(self):
+    if uses_kt(self):
         trained = {slot.parameter for slot in host_slots(self.model) if slot.parameter.requires_grad}
         names = {name for name, parameter in self.model.named_parameters() if parameter in trained}
         if missing := sorted(names.intersection(load_result.missing_keys)):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 
 from accelerate_kt.checkpoints import whole_model
 from helpers.checkpoints import contents, fail_to_write
@@ -35,16 +35,10 @@ def test_resume_on_another_number_of_ranks(ranks, tmp_path, options, saving, lay
         torch.testing.assert_close(saved.state_dict(), expected, rtol=0, atol=0)
 
 
-def fit_with_extras(folder, resume, seed, **arguments):
+def fit_with_extras(folder, resume, seed):
     """Shuffled data, dropout, a schedule, a norm that trains beside the adapter, and a frozen second adapter."""
     trainer = make_trainer(
-        folder,
-        LORA,
-        train_sampling_strategy="random",
-        lr_scheduler_type="cosine",
-        max_steps=7,
-        save_steps=4,
-        **arguments,
+        folder, LORA, train_sampling_strategy="random", lr_scheduler_type="cosine", max_steps=7, save_steps=4
     )
     trainer.model.get_base_model().model.norm.requires_grad_(True)
     trainer.model.get_base_model().model.layers[0].self_attn.attention_dropout = 0.3
@@ -55,11 +49,13 @@ def fit_with_extras(folder, resume, seed, **arguments):
     return {name: value.clone() for name, value in trainer.accelerator.get_state_dict(trainer.model).items()}
 
 
-@pytest.mark.parametrize(("size", "arguments"), [(1, {}), (1, {"place_model_on_device": False}), (2, {})])
-def test_everything_continues(ranks, tmp_path, size, arguments):
-    expected = ranks(size).run(fit_with_extras, tmp_path / "whole", None, 1, **arguments)[0]
+@pytest.mark.parametrize(("size", "is_moved"), [(1, True), (1, False), (2, True)])
+def test_everything_continues(ranks, tmp_path, monkeypatch, size, is_moved):
+    if not is_moved:  # as a quantised model is not
+        monkeypatch.setattr(TrainingArguments, "place_model_on_device", False)
+    expected = ranks(size).run(fit_with_extras, tmp_path / "whole", None, 1)[0]
     checkpoint = tmp_path / "whole" / "checkpoint-4"
-    resumed = ranks(size).run(fit_with_extras, tmp_path / "resumed", checkpoint, 2, **arguments)[0]
+    resumed = ranks(size).run(fit_with_extras, tmp_path / "resumed", checkpoint, 2)[0]
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
 
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 import multiprocessing
 import os
@@ -41,6 +42,10 @@ def announced(caplog):
     """Returns what accelerate-kt has said to the user so far."""
     caplog.set_level(logging.WARNING, "accelerate_kt")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "accelerate_kt"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage walks all that has been imported
 
 
 def pytest_runtest_setup(item):

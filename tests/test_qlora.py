@@ -221,7 +221,11 @@ def resume(folder, options, settings):
     straight = train_prepared(accelerator, model, optimizer, range(1, 3))
 
     accelerator.free_memory()
-    accelerator, model, optimizer = prepare(lambda _: build_4bit(seed=5, **options), **settings)
+    other = build_4bit(seed=5, **options)
+    for (name, parameter), own in zip(other.named_parameters(), build_4bit(**options).parameters(), strict=True):
+        if ".experts." in name:  # a checkpoint leaves them out
+            parameter.data = own.data
+    accelerator, model, optimizer = prepare(lambda _: other, **settings)
     accelerator.load_state(folder)
     return straight, train_prepared(accelerator, model, optimizer, range(1, 3))
 

@@ -12,7 +12,16 @@ from tools.releases import ROOT, numbers
 # The tests that lean most on upstream, within the time that CI has.
 CORE = [
     f"tests/test_{name}.py"
-    for name in ("collectives_tensors", "config", "contract", "experts_state", "experts_usage", "fsdp2_cpu", "unwrap")
+    for name in (
+        "checkpoints",
+        "collectives_tensors",
+        "config",
+        "contract",
+        "experts_usage",
+        "fsdp2_cpu",
+        "launch_file",
+        "unwrap",
+    )
 ]
 # The three left out test this checkout and its own environment, whatever release the others run on.
 EVERYTHING = ["tests", *(f"--ignore=tests/test_{name}.py" for name in ("docs", "packaging", "tools"))]

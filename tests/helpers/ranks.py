@@ -1,5 +1,6 @@
 """Real gloo ranks on 127.0.0.1, kept alive between tests because starting one takes seconds."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -63,6 +64,7 @@ def join_job(rank, size, port):
 
 
 def _serve(rank, size, port, pipe):
+    gc.freeze()  # or each collection walks all that has been imported
     join_job(rank, size, port)
     environment = dict(os.environ)
     while call := pipe.recv_bytes():

@@ -46,8 +46,8 @@ def unflatten(flat: Mapping[KeyPath, Any]) -> dict[str, Any]:
 
 
 def map_torch_file(path: Path, **options: Any) -> dict[str, Any]:
-    options = {"map_location": "cpu", "weights_only": True, "mmap": True} | options
-    return torch.load(path, **options)
+    defaults: dict[str, Any] = {"map_location": "cpu", "weights_only": True, "mmap": True}
+    return torch.load(path, **defaults | options)
 
 
 class FullFile:

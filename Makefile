@@ -9,13 +9,16 @@ test test-%: export HF_HUB_OFFLINE = 1
 
 .PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
-.PHONY: llama-cpp
+.PHONY: test-commands llama-cpp
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not commands" $(ARGS)
+
+test-commands: $(VENV)/.ready
+	$(BIN)/python -m pytest -m commands $(ARGS)
 
 test-pairs: $(VENV)/.ready
 	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/test_pairs.py tests/test_qlora.py::test_matches_one_process $(ARGS)

@@ -116,6 +116,7 @@ def test_launch_flags(tmp_path, monkeypatch, announced, flags, words, reshards):
     assert [words in message for message in announced()] == [True] * bool(words)
 
 
+@pytest.mark.commands
 def test_the_example(tmp_path):
     make_model("granite", config={"max_position_embeddings": 512}).save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")

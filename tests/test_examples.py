@@ -58,6 +58,7 @@ def assert_experts_were_trained(checkpoint, adapter):
     )  # B starts at zero, for each expert
 
 
+@pytest.mark.commands
 @pytest.mark.parametrize(
     ("script", "processes"), [("plain_loop.py", 2), ("with_trainer.py", 2), ("with_trl.py", 2), ("with_trl.py", 1)]
 )
@@ -98,6 +99,7 @@ def test_the_recipe_for_a_large_model(ranks, tmp_path, monkeypatch, capsys):
 SHARDED = ("--use_fsdp", "--fsdp_version", 2, "--num_processes", 2)
 
 
+@pytest.mark.commands
 def test_ignored_modules(tmp_path):
     build("dense").save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
@@ -108,6 +110,7 @@ def test_ignored_modules(tmp_path):
         assert 0 < (trained[name] - before).abs().max() < 1e-3, name
 
 
+@pytest.mark.commands
 def test_fsdp_plan(tmp_path):
     output = launch(tmp_path, *SHARDED, ROOT / "examples" / "fsdp_plan.py").stdout
     assert "['embedding', 'blocks.0', 'blocks.1', 'head']" in output

@@ -37,6 +37,7 @@ def on_two_machines(folder, command):
         return list(pool.map(lambda machine: run("bash", "-c", command, MACHINE=machine, **options), range(2)))
 
 
+@pytest.mark.commands
 @pytest.mark.parametrize(("launcher", "ranks_each", "victim"), JOBS if os.environ.get("ALL_FAULTS") else JOBS[:1])
 def test_two_launchers_train_one_model_stop_together_and_resume(tmp_path, launcher, ranks_each, victim):
     def launch():

@@ -45,6 +45,7 @@ def python(tmp_path):
     return lambda *arguments, **options: run(tmp_path / "env/bin/python", *arguments, cwd=tmp_path, **options)
 
 
+@pytest.mark.commands
 @pytest.mark.parametrize("how", ["wheel", "git", "editable"])
 def test_install_gives_the_fork_and_uninstall_takes_it_away(python, checkout, wheel, how):
     python(*PIP_INSTALL, *{"wheel": [wheel], "git": [f"git+{checkout.as_uri()}"], "editable": ["-e", checkout]}[how])

@@ -338,6 +338,7 @@ def test_stock_trainer_trains_saves_and_resumes(ranks, base, tmp_path, options, 
         assert distance(logits_of(saved), logits_of(model)) < untrained * (0.2 if bf16 else 1e-3)
 
 
+@pytest.mark.commands
 def test_the_example(base, tmp_path):
     launch(tmp_path, "--use_fsdp", "--fsdp_version", 2, "--num_processes", 2, ROOT / "examples/qlora.py", base, "out")
     saved = PeftModel.from_pretrained(load_4bit(base), tmp_path / "out")

@@ -1,5 +1,6 @@
 """What earlier releases saved resumes, and ends where one plain process does."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from helpers.checkpoints import resume
 from helpers.commands import ROOT
+from helpers.epochs import train_epochs
 from helpers.models import build
 from helpers.stored_checkpoints import KINDS, LAYOUTS, options_of, trainer_on
 from helpers.training import make_optimizer, train_plain
@@ -41,3 +43,9 @@ def test_it_resumes(ranks, stored, api, mode, layout):
     torch.testing.assert_close(
         dict(weights), dict(train_plain(model, optimizer=optimizer).weights), rtol=1e-4, atol=2e-5
     )
+
+
+@pytest.mark.parametrize("stored", FORMATS[1:], indirect=True)
+def test_the_order_of_the_data_continues(stored):
+    seen = train_epochs(stored / "epochs", "shuffled", save_at=(), resume_at=4)
+    assert [ids for ids, *_ in seen] == json.loads((stored / "epochs" / "batches.json").read_text())[4:]

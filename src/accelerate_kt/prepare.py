@@ -21,10 +21,10 @@ from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
 from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
-from accelerate_kt.fsdp2.shard import shard
 from accelerate_kt.fsdp2.units import is_sharded, reshard
 from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
+from accelerate_kt.sharding import shard
 
 
 def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[Any], device_placement: Any) -> Any:

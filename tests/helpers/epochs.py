@@ -25,7 +25,7 @@ def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
     settings = DataLoaderConfiguration(
         use_seedable_sampler=data in ("seedable", "stateful"), use_stateful_dataloader=data == "stateful"
     )
-    accelerator, model = make_accelerator(dataloader_config=settings), build("stacked", "frozen")
+    accelerator, model = make_accelerator(dataloader_config=settings), build("stacked", experts=2)
     model.embed.register_forward_hook(lambda module, args, output: torch.dropout(output, 0.3, True))
     set_seed(1, device_specific=True)
     rows, optimizer = batch(0), make_optimizer(model)

@@ -5,6 +5,7 @@ PYTHONPATH=tests python -m helpers.stored_checkpoints FOLDER
 Then pack what FOLDER holds as tests/data/checkpoints-format-N.tar.xz.
 """
 
+import json
 import sys
 from contextlib import chdir, closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 
 from helpers.checkpoints import FULL, SHARDED, save_then_go_on
+from helpers.epochs import train_epochs
 from helpers.models import build
 from helpers.ranks import RankPool, ThisProcess
 from helpers.trainer import make_trainer
@@ -44,6 +46,8 @@ if __name__ == "__main__":
     folder.mkdir()
     for mode in ("lora", "full"):  # stored too, since a seed gives other weights on other CPUs
         torch.save(build(**options_of(mode)).state_dict(), folder / f"base-{mode}.bin")
+    (seen,) = ThisProcess().run(train_epochs, folder / "epochs", "shuffled", save_at={4})
+    (folder / "epochs" / "batches.json").write_text(json.dumps([ids for ids, *_ in seen]))
     with closing(RankPool(2)) as pool:
         for api, mode, layout in KINDS:
             (pool if LAYOUTS[layout][0] > 1 else ThisProcess()).run(save, folder, api, mode, layout)

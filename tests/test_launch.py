@@ -23,12 +23,14 @@ def run_job(folder, *flags, mode="full"):
     return [record for record, _ in saved], saved[0][1], result.stderr
 
 
+@pytest.mark.commands
 def test_fsdp2_without_a_gpu_is_one_sharded_job(tmp_path):
     records, facts, _ = run_job(tmp_path, "--use_fsdp", "--fsdp_version", 2, "--num_processes", 2)
     assert (facts["is_fsdp2"], facts["expert_layers"]) == (True, 0)
     assert_matches(records, train_plain(build("granite")))
 
 
+@pytest.mark.commands
 def test_use_kt_switches_fsdp2_on_and_says_so(tmp_path):
     records, facts, log = run_job(tmp_path, "--cpu", "--use_kt", "--num_processes", 2, mode="lora")
     assert (facts["is_fsdp2"], facts["expert_layers"]) == (True, 2)
@@ -37,6 +39,7 @@ def test_use_kt_switches_fsdp2_on_and_says_so(tmp_path):
     assert_matches(records, train_plain(build("granite", "lora")))
 
 
+@pytest.mark.commands
 def test_legacy_launch_file(tmp_path):
     records, facts, log = run_job(tmp_path, "--config_file", LEGACY, mode="lora")
     assert (facts["is_fsdp2"], facts["expert_layers"], facts["threads"]) == (True, 2, 2)

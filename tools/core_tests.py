@@ -1,4 +1,4 @@
-"""Runs our own core tests on other releases of Accelerate. `make test` runs everything on the newest."""
+"""Runs our own core tests on other releases of Accelerate. CI runs everything on the newest."""
 
 import argparse
 import sys

@@ -27,7 +27,7 @@ def link(copy: Any, loader: Any, skips: bool) -> None:
     source = vars(copy)[_SOURCE] = vars(loader).get(_SOURCE, loader)
     if skips and (left := vars(source).pop(_RESUMABLE, None)):  # so the script goes on with it, and not with a new one
         _restore_order(source, left)
-        copy.iteration = source.iteration
+    copy.iteration = source.iteration  # 1.14 starts a copy at epoch 0
 
 
 def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:

@@ -101,7 +101,8 @@ def assert_4bit_matches(records, expected, exact=True):
     first, expected = (dataclasses.replace(r, weights=numbers(r.weights)) for r in (records[0], expected))
     if exact:
         return assert_matches([first, *records[1:]], expected)
-    torch.testing.assert_close(first.losses, expected.losses, rtol=0.01, atol=0)
+    torch.testing.assert_close(first.losses[:2], expected.losses[:2], rtol=0.01, atol=0)
+    torch.testing.assert_close(first.losses, expected.losses, rtol=0.02, atol=0)  # each Adam step amplifies rounding
     assert first.grads.keys() == expected.grads.keys()
     assert relative_error(first.grads, expected.grads) < 0.1
     assert relative_error(first.weights, expected.weights) < 0.02

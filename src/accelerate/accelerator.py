@@ -40,9 +40,9 @@ def init(
 
         patch_trainer()
         if self.state.kt_config is not None:
-            from accelerate_kt.integrations import trainer_checkpoints
+            from accelerate_kt.integrations.trainer_checkpoints import patch_checkpoints
 
-            trainer_checkpoints.patch_trainer()
+            patch_checkpoints()
 
 
 def _is_loaded_distributed(obj: Any) -> bool:

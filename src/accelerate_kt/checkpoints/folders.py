@@ -7,9 +7,10 @@ from pathlib import Path
 from accelerate_kt.checkpoints import atomic, manifest
 from accelerate_kt.log import announce
 
+TRAINER_STATE = "trainer_state.json"
 _PATTERN = "checkpoint[-_]*"
 # Without a manifest, the file that Accelerate or Trainer writes last stands for it.
-_LAST_FILES = (manifest.NAME, "random_states_0.pkl", "trainer_state.json")
+_LAST_FILES = (manifest.NAME, "random_states_0.pkl", TRAINER_STATE)
 
 
 def number_of(folder: Path) -> int | None:

@@ -8,13 +8,12 @@ from typing import Any
 
 from accelerate.utils import fsdp2_canonicalize_names
 from accelerate.utils.constants import FSDP_MODEL_NAME, MODEL_NAME, OPTIMIZER_NAME, SAFE_MODEL_NAME
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from accelerate_kt.checkpoints import base_model, manifest
 from accelerate_kt.checkpoints.together import job_ranks, verified
 from accelerate_kt.fsdp2 import state
-from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, map_torch_file
+from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, map_torch_file, map_weights_file
 from accelerate_kt.fsdp2.units import is_sharded
 from accelerate_kt.log import announce
 
@@ -122,4 +121,4 @@ def _map_weights(path: Path) -> dict[str, Any]:
     if path.suffix == ".json":
         shards = sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values()))
         return {name: value for shard in shards for name, value in _map_weights(path.with_name(shard)).items()}
-    return fsdp2_canonicalize_names(map_torch_file(path) if path.suffix == ".bin" else load_file(path))
+    return fsdp2_canonicalize_names(map_weights_file(path))

@@ -18,8 +18,6 @@ from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
 
-_TRAINER_STATE = "trainer_state.json"
-
 
 def job_ranks() -> Ranks:
     """Over gloo, since NCCL gives up on a rank that takes long to read or write."""
@@ -86,7 +84,7 @@ def _finish(draft: Draft, folder: Path, ranks: Ranks, neighbours: list[int]) -> 
         if draft.is_writer:
             earlier = _earlier_manifest(folder)
             outdated = list(earlier.get("files", ()))
-            if _TRAINER_STATE in outdated and _TRAINER_STATE not in files:  # a callback adds to Trainer's checkpoint
+            if folders.TRAINER_STATE in outdated and folders.TRAINER_STATE not in files:  # a callback adds to it
                 fields, outdated = _added_to(earlier, fields), []
             manifest.write(draft.path, fields)
     for is_turn in (ranks.rank > 0, ranks.rank == 0):  # rank 0 last, since its disk decides what is the latest

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
-from accelerate_kt.fsdp2.storage import map_torch_file
+from accelerate_kt.fsdp2.storage import map_weights_file
 
 
 class Stored(NamedTuple):
@@ -55,20 +54,17 @@ def tensors_in(path: Path) -> Tensors:
         if path.is_dir():
             return _distributed(path)
         if path.suffix == ".safetensors":
-            return {name: held(t)._replace(read=functools.partial(_read, path, name)) for name, t in _map(path).items()}
+            return {
+                name: held(t)._replace(read=functools.partial(_read, path, name))
+                for name, t in map_weights_file(path).items()
+            }
         return mapped(path)
 
 
 def mapped(path: Path) -> Tensors:
     """One file, opened once. That suits an adapter's many small tensors, but what is read stays mapped."""
     with _blaming(path):
-        return {name: held(value) for name, value in _map(path).items() if isinstance(value, Tensor)}
-
-
-def _map(path: Path) -> dict[str, Any]:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    return map_torch_file(path)
+        return {name: held(value) for name, value in map_weights_file(path).items() if isinstance(value, Tensor)}
 
 
 def _read(path: Path, name: str) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
 
@@ -48,6 +49,10 @@ def unflatten(flat: Mapping[KeyPath, Any]) -> dict[str, Any]:
 def map_torch_file(path: Path, **options: Any) -> dict[str, Any]:
     defaults: dict[str, Any] = {"map_location": "cpu", "weights_only": True, "mmap": True}
     return torch.load(path, **defaults | options)
+
+
+def map_weights_file(path: Path) -> dict[str, Any]:
+    return load_file(path) if path.suffix == ".safetensors" else map_torch_file(path)
 
 
 class FullFile:

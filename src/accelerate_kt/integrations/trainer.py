@@ -21,9 +21,9 @@ Original = Callable[..., Any]
 
 
 @functools.cache
-def patch_trainer() -> None:
+def patch_trainer(module_name: str = __name__) -> None:
     # A release without one of these methods does not have its fault either.
-    patches = [patch for patch in patches_in(sys.modules[__name__]) if hasattr(Trainer, patch.name)]
+    patches = [patch for patch in patches_in(sys.modules[module_name]) if hasattr(Trainer, patch.name)]
     apply(patches, aliases_in="transformers.trainer")
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -24,20 +23,18 @@ from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.faults.passes import failing_in_sight
 from accelerate_kt.fsdp2.save_load import checkpointing_all_but
 from accelerate_kt.fsdp2.state import entries_of
-from accelerate_kt.integrations.trainer import uses_kt
+from accelerate_kt.integrations.trainer import patch_trainer, uses_kt
 from accelerate_kt.names import parameters_by_name
 from accelerate_kt.overriding import overridden, shadowed
-from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.patch import around
 from accelerate_kt.prepare import place_experts
 
 Original = Callable[..., Any]
 _RESUMED = "_kt_resumed_checkpoint"
 
 
-@functools.cache
-def patch_trainer() -> None:
-    patches = [patch for patch in patches_in(sys.modules[__name__]) if hasattr(Trainer, patch.name)]
-    apply(patches, aliases_in="transformers.trainer")
+def patch_checkpoints() -> None:
+    patch_trainer(__name__)
 
 
 def _uses_engine(trainer: Any) -> bool:
@@ -73,7 +70,7 @@ def save_checkpoint(original: Original, self: Any, model: nn.Module, trial: Any,
         if is_best or (self.state.best_global_step and os.path.isdir(best)):  # Trainer looked beside the draft
             self.state.best_model_checkpoint = best
             if self.args.should_save:
-                self.state.save_to_json(str(draft.path / "trainer_state.json"))
+                self.state.save_to_json(str(draft.path / folders.TRAINER_STATE))
     if self.args.push_to_hub:
         self._push_from_checkpoint(folder)
     with together.job_ranks().failing_together():

@@ -128,3 +128,17 @@ def test_a_rank_that_was_set_up_alone_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="set up to run alone"):
         Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
+
+
+def gather_in_bursts():
+    """A group of one rank ends its collectives at once, so two workers would meet within seconds."""
+    groups = [torch.distributed.new_group([rank], backend="gloo") for rank in range(2)]
+    group, one, gathered = groups[torch.distributed.get_rank()], torch.ones(4), torch.zeros(4)
+    for _ in range(20):
+        for work in [group.allgather_into_tensor_coalesced([gathered], [one]) for _ in range(1000)]:
+            work.wait()
+    return gathered.tolist(), group._get_backend(torch.device("cpu")).options._threads
+
+
+def test_a_rank_survives_many_gathers(ranks):
+    assert ranks(2).run(gather_in_bursts) == [([1.0] * 4, 1)] * 2

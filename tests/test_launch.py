@@ -26,7 +26,7 @@ def run_job(folder, *flags, mode="full"):
 @pytest.mark.commands
 def test_fsdp2_without_a_gpu_is_one_sharded_job(tmp_path):
     records, facts, _ = run_job(tmp_path, "--use_fsdp", "--fsdp_version", 2, "--num_processes", 2)
-    assert (facts["is_fsdp2"], facts["expert_layers"]) == (True, 0)
+    assert (facts["is_fsdp2"], facts["expert_layers"], facts["gloo_workers"]) == (True, 0, 1)
     assert_matches(records, train_plain(build("granite")))
 
 

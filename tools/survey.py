@@ -99,7 +99,7 @@ def _loaders() -> Iterator[tuple[str, Callable[[], list[Any]]]]:
         yield f"{module.replace('.', '/')}.py", partial(load_patches, module, file)
     package = Path(accelerate_kt.__file__).parent
     for file in sorted(package.rglob("*.py")):
-        if re.search(r"patching\.patch import .*\b(around|replace|add)\b", file.read_text("utf-8")):
+        if re.search(r"patching\.patch import .*\b(around|replace|add|rebuild)\b", file.read_text("utf-8")):
             path = file.relative_to(package.parent)
             yield path.as_posix(), partial(load_module, ".".join(path.with_suffix("").parts))
 

@@ -14,6 +14,7 @@ from accelerate_kt.deepspeed_cpu import with_gloo
 from accelerate_kt.faults.patience import patiently
 from accelerate_kt.faults.watch import current_watch, start_watch
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
+from accelerate_kt.gloo import use_one_worker
 from accelerate_kt.patching.patch import add, around
 
 Original = Callable[..., None]
@@ -34,10 +35,16 @@ kt_config_default = add(
 )
 def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
     had_group = _has_process_group()
-    original(self, cpu or (not PartialState._shared_state and must_run_on_cpu()), **kwargs)
+    original(self, (not PartialState._shared_state and _shards_over_gloo(None, cpu)) or cpu, **kwargs)
     # This early, because memory most often runs out while loading. Only here are all ranks known to be making the call.
     if not had_group and _has_process_group() and ENABLED.from_environment():
         start_watch()
+
+
+def _shards_over_gloo(fsdp_plugin: Any, cpu: bool) -> bool:
+    if is_on_cpu := must_run_on_cpu(fsdp_plugin, cpu):
+        use_one_worker()
+    return is_on_cpu
 
 
 def _has_process_group() -> bool:
@@ -92,7 +99,8 @@ def accelerator_state_init(
     splits_context = getattr(parallelism, "cp_enabled", False) and deepspeed_plugin is None
     if splits_context:
         fsdp_plugin = fsdp2_plugin(self._shared_state.get("fsdp_plugin") or fsdp_plugin)
-    cpu = cpu or (fsdp_plugin is not None and must_run_on_cpu(fsdp_plugin))
+    if fsdp_plugin is not None:
+        cpu = _shards_over_gloo(fsdp_plugin, cpu) or cpu
     original(self, mixed_precision, cpu, dynamo_plugin, deepspeed_plugin, fsdp_plugin, *args, **kwargs)
     if fsdp_plugin is not None:
         promote_to_fsdp2(self, fsdp_plugin)

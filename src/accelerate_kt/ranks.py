@@ -10,12 +10,15 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
+from accelerate_kt.gloo import use_one_worker
+
 T = TypeVar("T")
 PATIENCE = timedelta(days=1)
 
 
 def patient_group() -> "dist.ProcessGroup":
     """A new gloo group of all ranks, which waits for a slow one. Collective."""
+    use_one_worker()
     return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 

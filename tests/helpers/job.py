@@ -21,6 +21,9 @@ facts = {
     "is_fsdp2": accelerator.is_fsdp2,
     "expert_layers": accelerate_kt.describe(model).expert_layers,
     "threads": torch.get_num_threads(),
+    "gloo_workers": torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._threads
+    if accelerator.use_distributed
+    else None,
     "variables": dict(os.environ),
 }
 torch.save((record, facts), f"rank{accelerator.process_index}.pt")

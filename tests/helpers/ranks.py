@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
+from accelerate_kt.gloo import use_one_worker
+
 TIMEOUT = 120
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
@@ -60,6 +62,7 @@ def become_rank(rank, size, port):
 
 def join_job(rank, size, port):
     become_rank(rank, size, port)
+    use_one_worker()  # as an Accelerator would, had it made the group
     torch.distributed.init_process_group("gloo")
 
 

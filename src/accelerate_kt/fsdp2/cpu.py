@@ -22,7 +22,7 @@ def lacks_accelerator() -> bool:
     return PartialState.default_device.fget(None).type in ("cpu", "mps")
 
 
-def must_run_on_cpu(fsdp_plugin: Any = None) -> bool:
+def must_run_on_cpu(fsdp_plugin: Any = None, cpu: bool = False) -> bool:
     """Whether this process is one rank of an FSDP2 or KT job whose ranks can meet only over gloo."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         return False
@@ -34,7 +34,7 @@ def must_run_on_cpu(fsdp_plugin: Any = None) -> bool:
         wants_fsdp2 |= splits_context and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG")
     if not (wants_fsdp2 or ENABLED.from_environment()):
         return False
-    return parse_flag_from_env("ACCELERATE_USE_CPU") or lacks_accelerator()
+    return cpu or parse_flag_from_env("ACCELERATE_USE_CPU") or lacks_accelerator()
 
 
 def promote_to_fsdp2(state: Any, fsdp_plugin: Any) -> None:

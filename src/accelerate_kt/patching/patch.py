@@ -47,6 +47,11 @@ def replace(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch
     return Patch(owner, name, lambda _: value, why, until)
 
 
+def rebuild(owner: Any, name: str, build: Callable[[Any], Any], *, why: str, until: str) -> Patch:
+    """Declare a value that is made from the present one, for compiled code, which has no signature to keep."""
+    return Patch(owner, name, build, why, until)
+
+
 def add(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
     """Declare a name that upstream does not have."""
     return Patch(owner, name, lambda _: value, why, until, is_new=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from accelerate_kt.export.files import Stored, Tensors, read_json, tensors_in
 from accelerate_kt.export.source import MODEL_FILES
 from accelerate_kt.formats.choice import format_of
 from accelerate_kt.formats.format import Format
+from accelerate_kt.pretrained import folder_of
 
 COMPANIONS = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "LICENSE*"]
 _UNREAD = ("_scale_inv", "weight_scale", "weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks")
@@ -28,7 +28,10 @@ class Base:
 
 
 def open_base(name: str, revision: str | None) -> Base:
-    folder = _folder_of(name, revision)
+    try:
+        folder = folder_of(name, revision, ["model*.safetensors", *COMPANIONS])
+    except ValueError as error:
+        raise ValueError(f"The base model {error} Say where it is with --base.") from error
     weights = next((folder / file for file in MODEL_FILES if (folder / file).exists()), None)
     if weights is None or not (folder / "config.json").exists():
         raise ValueError(f"{folder} needs config.json and {MODEL_FILES[0]}, or its shards. Give another --base.")
@@ -52,19 +55,6 @@ def open_base(name: str, revision: str | None) -> Base:
 def sections(config: dict[str, Any]) -> list[dict[str, Any]]:
     """A multimodal model's settings may be in either."""
     return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-
-
-def _folder_of(name: str, revision: str | None) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        wanted = ["model*.safetensors", *COMPANIONS]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"The base model `{name}` is not a folder here, and the Hub did not give it ({type(error).__name__}). "
-            "Say where it is with --base."
-        ) from error
 
 
 def _decoded(tensors: Tensors, kind: Format) -> Tensors:

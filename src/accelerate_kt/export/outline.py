@@ -9,6 +9,7 @@ from torch import nn
 
 from accelerate_kt.export.base import Base, sections
 from accelerate_kt.names import plain_name
+from accelerate_kt.pretrained import CONFIG, config_in, meta_models
 
 _FACTOR = re.compile(r"\.lora_\w+(\.weight)?$")
 
@@ -63,14 +64,6 @@ def _candidates(base: Base, prefers_stored: bool) -> Iterator[nn.Module]:
     if prefers_stored:
         yield AsStored(base)
     if base.config.get("model_type") in transformers.CONFIG_MAPPING:
-        config = transformers.CONFIG_MAPPING[base.config["model_type"]].from_pretrained(base.folder)
-        named = [getattr(transformers, name) for name in config.architectures or () if hasattr(transformers, name)]
-        makers = [model_class._from_config for model_class in named]
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # of a multimodal model, the text part alone
-            makers.append(lambda config: transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False))
-        for make in makers:
-            with torch.device("meta"):
-                model = make(config)
-            yield model
+        yield from meta_models(config_in(base.folder / CONFIG))
     if not prefers_stored:
         yield AsStored(base)

@@ -1,0 +1,94 @@
+"""From a model's name or folder to its files, and from its configuration to the model on the meta device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from torch import nn
+
+CONFIG = "config.json"
+
+
+def config_file(name: str) -> Path:
+    """`name` may also be the file itself. Nothing else is downloaded."""
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / CONFIG).is_file():
+        raise ValueError(f"The folder {name} has no {CONFIG}. For an adapter, give its base model.")
+    if path.exists():
+        return path / CONFIG if path.is_dir() else path
+    with _asking_the_hub(name, f"Give a folder that holds its {CONFIG}."):
+        if isinstance(cached := try_to_load_from_cache(name, CONFIG), str):
+            return Path(cached)
+        get_hf_file_metadata(hf_hub_url(name, CONFIG))  # fails at once, where a download would keep retrying
+        return Path(hf_hub_download(name, CONFIG))
+
+
+def folder_of(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Of a model on the Hub, the top-level files that match are downloaded."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    with _asking_the_hub(name, "Give a folder that holds its files."):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+@contextmanager
+def _asking_the_hub(name: str, without_it: str) -> Iterator[None]:
+    try:
+        yield
+        return
+    except errors.HFValidationError:
+        problem = "is no folder or file here, and not a name for a model on the Hub."
+    except errors.GatedRepoError:
+        problem = "is gated. Ask for access on the Hub, then run `hf auth login`."
+    except errors.RepositoryNotFoundError:
+        problem = "is no folder here, and no model on the Hub. Check the name; for a private one, run `hf auth login`."
+    except errors.LocalEntryNotFoundError:
+        problem = f"is no folder here, is not in the cache, and the Hub cannot be reached. {without_it}"
+    except errors.EntryNotFoundError:
+        problem = f"has no {CONFIG} on the Hub. For an adapter, give its base model."
+    except errors.HfHubHTTPError as error:
+        problem = f"is no folder here, and the Hub answers {error.response.status_code} for it. Check the name."
+    except Exception as error:  # from whichever HTTP library the Hub's client uses
+        problem = f"is no folder here, and the Hub cannot be reached ({type(error).__name__}). {without_it}"
+    raise ValueError(f"{name} {problem}")
+
+
+def config_in(file: Path) -> Any:
+    """Remote code is never run."""
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(file, trust_remote_code=False)
+    except Exception as error:  # each family checks its fields in its own way
+        raise ValueError(f"Transformers cannot read {file}: {_first_sentence(error)}") from None
+
+
+def meta_models(config: Any) -> Iterator[nn.Module]:
+    """The architectures that it names, then its causal language model: of a multimodal one, the text part alone."""
+    import transformers
+
+    named = [getattr(transformers, name) for name in config.architectures or () if hasattr(transformers, name)]
+    makers = [model_class._from_config for model_class in named]
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        makers.append(lambda config: transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+    for make in makers:
+        try:
+            with torch.device("meta"):
+                model = make(config)
+        except Exception as error:
+            raise ValueError(f"Transformers cannot build this {config.model_type}: {_first_sentence(error)}") from None
+        yield model
+
+
+def _first_sentence(error: Exception) -> str:
+    return " ".join(str(error).split()).partition(". ")[0].rstrip(".") + "."

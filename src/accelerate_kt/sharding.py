@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
+from accelerate_kt.checkpoints.save_pretrained import gather_before_saving
 from accelerate_kt.experts.attach import host_slots, require_loaded, split
 from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.placement import give_fp32_masters, hidden
@@ -15,9 +16,8 @@ from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.faults.passes import watch_passes
 from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
+from accelerate_kt.fsdp2.torch_clipping import patch_torch_clipping
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
-from accelerate_kt.integrations.save_pretrained import gather_before_saving
-from accelerate_kt.integrations.torch_clipping import patch_torch_clipping
 from accelerate_kt.overriding import overridden
 
 

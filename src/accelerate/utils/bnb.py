@@ -4,9 +4,9 @@ from typing import Any
 from accelerate.utils import bnb
 from torch import nn
 
+from accelerate_kt.integrations.four_bit import watch_for_4bit_layers
 from accelerate_kt.patching.patch import around, replace
 from accelerate_kt.quantized import loading
-from accelerate_kt.quantized.watching import watch_for_4bit_layers
 
 Original = Callable[..., Any]
 UNTIL_STORAGE = "Upstream takes `bnb_4bit_quant_storage`."

@@ -16,6 +16,7 @@ from accelerate_kt.fsdp2.cpu import cpu_mesh
 from accelerate_kt.fsdp2.ignored import find_ignored
 from accelerate_kt.fsdp2.plan import Unit, plan_for, require_applicable, units_of
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
+from accelerate_kt.fsdp2.quantized import quantized_weights
 from accelerate_kt.fsdp2.rank_local import find_rank_local, is_rank_local, mark_rank_local
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.same_start import is_plain, starting_from_rank_0
@@ -23,7 +24,6 @@ from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.log import announce
 from accelerate_kt.overriding import overridden, shadowed
-from accelerate_kt.quantized.fsdp2 import quantized_weights
 from accelerate_kt.ranks import Ranks
 
 

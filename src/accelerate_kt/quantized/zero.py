@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
+from accelerate_kt.quantized.deepspeed import patch_deepspeed
 from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
 from accelerate_kt.quantized.layers import (
-    freeze,
     keep_bias_in_place,
     make_4bit,
     prepare_4bit_layers,
@@ -18,6 +17,7 @@ from accelerate_kt.quantized.layers import (
     take_scales_of_rank_0,
 )
 from accelerate_kt.quantized.merging import merge_through
+from accelerate_kt.quantized.models import patch_quantized_models
 from accelerate_kt.quantized.state import keep_scales_in_state_dict
 
 # Each of these does arithmetic on a weight as it stores or sends it.
@@ -49,9 +49,6 @@ def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
 
 
 def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
-    from accelerate_kt.integrations.deepspeed import patch_deepspeed
-    from accelerate_kt.integrations.quantized_models import patch_quantized_models
-
     patch_deepspeed()
     patch_quantized_models()
     prepare_4bit_layers(model, is_sharded=True)
@@ -66,23 +63,6 @@ def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
     keep_scales_in_state_dict(model, layers.values())
     if accelerator.deepspeed_plugin.deepspeed_config.get("zero_optimization", {}).get("stage") == 3:
         merge_through(model, _gathered)
-
-
-@contextmanager
-def as_integers(model: nn.Module) -> Iterator[None]:
-    """DeepSpeed casts every float in a model to its precision, and leaves integers alone."""
-    places = [place for place in coded_tensors(model) if not hasattr(getattr(*place), "ds_id")]
-    tensors = [getattr(*place) for place in places]
-    forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
-    freeze(tensors)
-    for tensor in tensors:
-        tensor.data = tensor.data.reshape(-1).view(torch.uint8)
-    try:
-        yield
-    finally:
-        for place, (dtype, shape) in zip(places, forms, strict=True):
-            tensor = getattr(*place)
-            tensor.data = tensor.data.view(dtype).view(shape)
 
 
 @contextmanager

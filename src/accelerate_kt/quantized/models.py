@@ -1,4 +1,4 @@
-"""Patches for the models of Transformers and PEFT, applied when a quantised one is built or sharded."""
+"""Patches for the models of Transformers and PEFT, applied when a quantised one is sharded."""
 
 import functools
 import inspect
@@ -12,7 +12,6 @@ from accelerate_kt.patching.patch import apply, around, patches_in
 from accelerate_kt.quantized.find import four_bit_layers
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
-_TUNERS = "peft.tuners.tuners_utils"
 _MISCOUNTS = {
     "why": "It knows a packed weight by its class, which FSDP2 replaces.",
     "until": "It asks the layer instead.",
@@ -23,11 +22,6 @@ def patch_quantized_models() -> None:
     for module in ("transformers.modeling_utils", "peft.peft_model"):
         if module in sys.modules:
             _patch(module)
-
-
-def patch_adapter_injection() -> None:
-    if _TUNERS in sys.modules:
-        _patch(_TUNERS)
 
 
 @functools.cache
@@ -56,19 +50,6 @@ def save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwarg
         return original(self, *args, **kwargs)
     finally:
         del quantizer.get_state_dict_and_metadata
-
-
-@around(
-    f"{_TUNERS}:BaseTuner",
-    "inject_adapter",
-    why="On a 4-bit model that Transformers has sharded, it fails with an error that names no cause.",
-    until="Transformers refuses to shard such a model, or keeps its scales.",
-)
-def inject_adapter(original: Callable[..., Any], self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    from accelerate_kt.fsdp2.presharded import require_unquantised
-
-    require_unquantised(model)
-    return original(self, model, *args, **kwargs)
 
 
 def _uncounted(model: nn.Module) -> int:

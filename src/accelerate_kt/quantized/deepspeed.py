@@ -2,14 +2,17 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.quantized.find import coded_tensors
+from accelerate_kt.quantized.layers import freeze
 from accelerate_kt.quantized.state import with_scales
-from accelerate_kt.quantized.zero import as_integers
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
@@ -26,8 +29,25 @@ def patch_deepspeed() -> None:
     until="DeepSpeed leaves quantised weights alone.",
 )
 def configure_model(original: Callable[..., None], self: Any, model: nn.Module) -> None:
-    with as_integers(model):
+    with _as_integers(model):
         original(self, model)
+
+
+@contextmanager
+def _as_integers(model: nn.Module) -> Iterator[None]:
+    """DeepSpeed casts every float in a model to its precision, and leaves integers alone."""
+    places = [place for place in coded_tensors(model) if not hasattr(getattr(*place), "ds_id")]
+    tensors = [getattr(*place) for place in places]
+    forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+    freeze(tensors)
+    for tensor in tensors:
+        tensor.data = tensor.data.reshape(-1).view(torch.uint8)
+    try:
+        yield
+    finally:
+        for place, (dtype, shape) in zip(places, forms, strict=True):
+            tensor = getattr(*place)
+            tensor.data = tensor.data.view(dtype).view(shape)
 
 
 @around(

@@ -8,10 +8,9 @@ from accelerate.utils import is_torch_version
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from accelerate_kt.fsdp2.gathering import gather_verbatim
 from accelerate_kt.fsdp2.rank_local import is_rank_local
-from accelerate_kt.integrations.quantized_models import patch_quantized_models
 from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
-from accelerate_kt.quantized.gathering import gather_verbatim
 from accelerate_kt.quantized.layers import (
     freeze,
     keep_bias_in_place,
@@ -21,6 +20,7 @@ from accelerate_kt.quantized.layers import (
     take_scales_of_rank_0,
 )
 from accelerate_kt.quantized.merging import merge_through
+from accelerate_kt.quantized.models import patch_quantized_models
 from accelerate_kt.quantized.state import keep_scales_in_state_dict
 
 

@@ -11,7 +11,6 @@ from accelerate.utils import load_fsdp_model, save_fsdp_model
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from accelerate_kt.quantized import fsdp2
 from helpers.commands import ROOT, launch
 from helpers.models import VOCAB
 from helpers.quantized import (
@@ -136,7 +135,7 @@ def test_beside_other_features(ranks, size, options, settings):
 
 def train_with_whole_weights(base, is_old_torch):
     fsdp = {} if is_old_torch else {"ignored_modules": r".*\.mlp"}
-    with mock.patch.object(fsdp2, "_torch_shards_integers", lambda: not is_old_torch):
+    with mock.patch.object(quantized, "_torch_shards_integers", lambda: not is_old_torch):
         accelerator, model, optimizer = prepare(lambda seed: load_qlora(base, seed), fsdp=fsdp)
     assert sum(type(weight).__name__ == "Params4bit" for weight in packed_weights(model)) == (14 if is_old_torch else 6)
     return train_prepared(accelerator, model, optimizer)

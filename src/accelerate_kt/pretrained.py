@@ -1,7 +1,8 @@
 """From a model's name or folder to its files, and from its configuration to the model on the meta device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,8 @@ def meta_models(config: Any) -> Iterator[nn.Module]:
     import transformers
 
     named = [getattr(transformers, name) for name in config.architectures or () if hasattr(transformers, name)]
-    makers = [model_class._from_config for model_class in named]
+    dtype = config.dtype or config.get_text_config().dtype  # building overwrites each part's with this
+    makers: list[Callable[..., nn.Module]] = [partial(each._from_config, dtype=dtype) for each in named]
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         makers.append(lambda config: transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False))
     for make in makers:

@@ -35,4 +35,4 @@ def launch_command_parser(original: Callable[..., ArgumentParser], *args: Any, *
 )
 def validate_launch_command(original: Callable[..., Any], args: Namespace) -> Any:
     validate = functools.partial(resolve, functools.partial(validate_with_fsdp2, original))
-    return validate_with_file(validate, args, launch.default_config_file)
+    return validate_with_file(validate, args, launch)

@@ -10,13 +10,15 @@ from accelerate.commands.to_fsdp2 import ARGUMENT_KEY_MAPPING
 from accelerate_kt.config.launch_file import Entry, LaunchFile
 from accelerate_kt.config.launch_keys import UNDER_FSDP2
 from accelerate_kt.log import announce
+from accelerate_kt.overriding import overridden
 
 # FSDP2 drops `fsdp_backward_prefetch` too, but only after reading it.
 _FSDP1_ONLY = {old for old, new in ARGUMENT_KEY_MAPPING.items() if new != old} - {"fsdp_backward_prefetch"}
 
 
-def validate_with_file(validate: Callable[[Namespace], Any], args: Namespace, default_file: str) -> Any:
-    path = args.config_file or (None if args.cpu else default_file)
+def validate_with_file(validate: Callable[[Namespace], Any], args: Namespace, launch: Any) -> Any:
+    """`launch` is upstream's module."""
+    path = args.config_file or (None if args.cpu else launch.default_config_file)
     if path is None or not os.path.isfile(path):
         return validate(args)
     file = LaunchFile(path)
@@ -28,7 +30,8 @@ def validate_with_file(validate: Callable[[Namespace], Any], args: Namespace, de
     for entry in file.entries:
         if entry not in for_fsdp:
             _check(entry, args, _is_used(entry, args, file.config))
-    result = validate(args)
+    with overridden(launch, load_config_from_file=lambda _: file.config):
+        result = validate(args)
     is_fsdp2 = args.use_fsdp and str(args.fsdp_version) == "2"
     for entry in for_fsdp:
         if is_fsdp2 and entry.name in UNDER_FSDP2 and not _is_replaced(entry, args):

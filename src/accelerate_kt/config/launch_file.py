@@ -9,6 +9,7 @@ from accelerate.utils import ComputeEnvironment, DistributedType, SageMakerDistr
 
 from accelerate_kt.config import keys, launch_keys
 from accelerate_kt.config.launch_text import parse
+from accelerate_kt.config.spelling import suggestion
 from accelerate_kt.config.values import ANYTHING, Kind, either
 
 
@@ -85,7 +86,7 @@ class LaunchFile:
         if not section.is_closed and launch_keys.is_flag(section.full_name(key)):
             return  # upstream copies a section's keys over the launcher's flags, whichever they are
         inside = f" in `{section_name}`" if section_name else ""
-        hint = launch_keys.suggestion(key, section_name, self._sections)
+        hint = suggestion(key, section_name, {name: each.kinds for name, each in self._sections.items()})
         if section.is_closed:
             raise ValueError(f"{place}: unknown key `{key}`{inside}. {hint}")
         # Upstream accepts any key here, and files that have long worked hold retired ones.

@@ -1,7 +1,6 @@
 """The keys of a launch file and their kinds, taken from upstream's dataclasses, constants and argument parser."""
 
 import dataclasses
-import difflib
 import functools
 import typing
 from argparse import Action
@@ -80,31 +79,6 @@ def is_flag(name: str) -> bool:
 
 def members_of(enum: type[Enum]) -> Kind:
     return one_of(*(member.value for member in enum))
-
-
-def suggestion(key: str, section_name: str, everywhere: Mapping[str, Section]) -> str:
-    """What an unknown key may stand for, in its own section or another. The top level is named ""."""
-    written = key.strip().lower().replace("-", "_")
-    scored = [
-        (max(_likeness(written, form) for form in _forms(name, home)), home == section_name, name, home)
-        for home, section in everywhere.items()
-        for name in section.kinds
-    ]
-    likeness, is_here, name, home = max(scored, key=lambda row: (row[0] + 0.1 * row[1], row[1]))
-    if likeness < 0.6:
-        return f"The keys are {', '.join(everywhere[section_name].kinds)}."
-    if is_here:
-        return f"Did you mean `{name}`?"
-    where = f"indented under `{home}:`" if home else "at the top level"
-    return f"It belongs {where}." if name == key else f"Did you mean `{name}`, {where}?"
-
-
-def _forms(name: str, section_name: str) -> set[str]:
-    return {name, name.removeprefix(f"{section_name}_"), name.removeprefix(section_name.removesuffix("config"))}
-
-
-def _likeness(one: str, other: str) -> float:
-    return difflib.SequenceMatcher(None, one, other).ratio()
 
 
 @functools.cache

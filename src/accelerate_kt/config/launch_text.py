@@ -27,7 +27,10 @@ def parse(path: str) -> LaunchText:
     # PyYAML stops at tabs that mean nothing: those in JSON, and those that end a line.
     text = text.replace("\t", " ") if text.lstrip().startswith("{") else re.sub(r"(?m)\t[ \t]*$", "", text)
     try:
-        return LaunchText(path, yaml.safe_load(text), _lines(yaml.compose(text, yaml.SafeLoader)))
+        loader = yaml.SafeLoader(text)
+        node = loader.get_single_node()
+        lines = _lines(node)  # first, since building the values rewrites merged sections
+        return LaunchText(path, None if node is None else loader.construct_document(node), lines)
     except yaml.YAMLError as error:
         raise ValueError(_explained(error, path, text)) from None
 
@@ -35,8 +38,9 @@ def parse(path: str) -> LaunchText:
 def _lines(node: yaml.Node | None, section: KeyPath = ()) -> dict[KeyPath, list[int]]:
     lines: dict[KeyPath, list[int]] = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) and len(section) < 2 else ():
-        lines.setdefault((*section, key.value), []).append(key.start_mark.line + 1)
-        lines |= _lines(value, (*section, key.value))
+        if isinstance(key, yaml.ScalarNode):
+            lines.setdefault((*section, key.value), []).append(key.start_mark.line + 1)
+            lines |= _lines(value, (*section, key.value))
     return lines
 
 

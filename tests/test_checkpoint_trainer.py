@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArgument
 
 from accelerate_kt.checkpoints import whole_model
 from helpers.checkpoints import contents, fail_to_write
+from helpers.epochs import Shuffler, stop_workers
 from helpers.ranks import heard
-from helpers.trainer import fit, make_trainer
+from helpers.trainer import ROWS, fit, make_trainer
 
 LORA, FULL = {"kind": "qwen", "mode": "lora"}, {"kind": "granite", "mode": "full"}
 
@@ -57,6 +58,46 @@ def test_everything_continues(ranks, tmp_path, monkeypatch, size, is_moved):
     checkpoint = tmp_path / "whole" / "checkpoint-4"
     resumed = ranks(size).run(fit_with_extras, tmp_path / "resumed", checkpoint, 2)[0]
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def fit_on_other_loaders(folder, resume, data):
+    arguments = {"max_steps": 5, "gradient_accumulation_steps": 1, "per_device_train_batch_size": len(ROWS) // 2}
+    if data == "persistent":
+        arguments |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+        arguments |= {"train_sampling_strategy": "random", "eval_strategy": "steps", "eval_steps": 2}
+    trainer = make_trainer(folder, LORA, save_strategy="no" if resume else "steps", **arguments)
+    trainer.model.get_base_model().model.layers[0].self_attn.attention_dropout = 0.3
+    if data == "own sampler":
+        trainer._get_train_sampler = lambda dataset: Shuffler(len(dataset))
+    trainer.train(resume_from_checkpoint=resume)
+    stop_workers(trainer.accelerator)
+    return trainer.model.state_dict()
+
+
+@pytest.mark.parametrize("data", ["persistent", "own sampler"])
+def test_the_order_continues_from_the_end_and_the_middle_of_an_epoch(ranks, tmp_path, data):
+    expected = ranks(1).run(fit_on_other_loaders, tmp_path / "whole", None, data)
+    for step in (2, 3):
+        checkpoint = tmp_path / "whole" / f"checkpoint-{step}"
+        resumed = ranks(1).run(fit_on_other_loaders, tmp_path / "resumed", checkpoint, data)
+        torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+def resume_with_other_groups(folder):
+    trainer = make_trainer(folder, FULL)
+    trainer.get_decay_parameter_names = lambda model: []
+    before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
+    with pytest.raises(ValueError, match="other parameter groups"):
+        trainer.train(resume_from_checkpoint=True)
+    after = trainer.accelerator.get_state_dict(trainer.model)
+    if trainer.accelerator.is_main_process:
+        torch.testing.assert_close(dict(after), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_other_optimizer_groups_are_refused_before_the_weights_change(ranks, tmp_path, size):
+    ranks(size).run(fit, tmp_path, FULL, max_steps=1)
+    ranks(size).run(resume_with_other_groups, tmp_path)
 
 
 def fit_with_a_new_head(folder, resume, seed):

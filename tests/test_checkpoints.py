@@ -8,16 +8,17 @@ import zipfile
 
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration, merge_fsdp_weights
 from safetensors.torch import load_file
 
 from accelerate_kt.digest import digest_of, local_parts
 from accelerate_kt.fsdp2 import storage
 from helpers.checkpoints import FULL, SHARDED, resume, save_then_go_on, start
-from helpers.epochs import assert_continues
+from helpers.epochs import assert_continues, make_loader, stop_workers
 from helpers.models import build
 from helpers.ranks import heard
-from helpers.training import train_plain, train_prepared
+from helpers.training import make_accelerator, train_plain, train_prepared
 
 LORA = {"kind": "granite", "mode": "lora", "experts": 5}
 MODELS = [
@@ -127,10 +128,38 @@ def test_a_digest_tells_weights_apart_but_not_their_types(seed):
 
 
 @pytest.mark.parametrize(
-    ("data", "size"), [("shuffled", 1), ("shuffled", 2), ("seedable", 1), ("seedable", 2), ("stream", 2)]
+    ("data", "size"),
+    [
+        ("shuffled", 1),
+        ("shuffled", 2),
+        ("seedable", 1),
+        ("seedable", 2),
+        ("stream", 2),
+        ("own sampler", 1),
+        ("own sampler", 2),
+        ("persistent", 1),
+    ],
 )
 def test_data_schedule_and_random_state_continue(ranks, tmp_path, data, size):
     assert_continues(ranks(size), tmp_path, data)
+
+
+def orders_with_persistent_workers(kt, folder=None):
+    torch.manual_seed(0)
+    accelerator = make_accelerator() if kt else Accelerator(cpu=True)
+    loader = accelerator.prepare(make_loader("persistent", torch.arange(8), 8))
+    if folder:
+        accelerator.save_state(folder)
+        list(loader)
+        accelerator.load_state(folder)
+    orders = [ids.tolist() for _ in range(2) for ids in loader]
+    stop_workers(accelerator)
+    return orders
+
+
+def test_persistent_workers_give_upstreams_order_also_after_going_back(ranks, tmp_path):
+    expected = ranks(1).run(orders_with_persistent_workers, False)
+    assert ranks(1).run(orders_with_persistent_workers, True, tmp_path) == expected
 
 
 def automatic(folder, total_limit=None):
@@ -209,6 +238,17 @@ def test_save_model_into_the_same_folder(tmp_path):
     accelerator.save_model(model, tmp_path)
     accelerator.load_state(tmp_path)
     assert (tmp_path / "model.safetensors").stat().st_size > size
+
+
+def test_save_pretrained_into_the_same_folder(tmp_path):
+    job = accelerator, model, _ = start({"kind": "qwen", "mode": "full"})
+    train_prepared(*job, range(1))
+    accelerator.save_state(tmp_path)
+    expected = train_prepared(*job, range(1, 3))
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    accelerator.load_state(tmp_path)
+    assert train_prepared(*job, range(1, 3)).losses == expected.losses
 
 
 def save_at_once_into_a_folder_of_rank_0(folder):

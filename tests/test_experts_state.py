@@ -1,17 +1,22 @@
 """A saved model holds every expert, and loads in stock Transformers and PEFT."""
 
+import json
 import os
+import shutil
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from accelerate_kt.checkpoints import whole_model
-from accelerate_kt.fsdp2 import arrival
+from accelerate_kt.fsdp2 import arrival, state
 from helpers.models import build
 from helpers.training import batch, prepared, train_plain, train_prepared
 
@@ -21,9 +26,9 @@ def train_and_save(folder, options, how):
     train_prepared(accelerator, model, optimizer)
     model = accelerator.unwrap_model(model)
     if how == "with a gathered state":
-        state = accelerator.get_state_dict(model)
+        whole = accelerator.get_state_dict(model)
         if accelerator.is_main_process:
-            model.save_pretrained(folder, state_dict=state)
+            model.save_pretrained(folder, state_dict=whole)
     elif how == "with its own state":
         model.save_pretrained(folder, state_dict=model.state_dict())
     elif how == "layer by layer":
@@ -70,6 +75,81 @@ def test_save_pretrained_loads_in_stock_code(ranks, tmp_path, kind, mode, how, s
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     train_plain(expected := build(**options))
     torch.testing.assert_close(logits(loaded), logits(expected), rtol=1e-4, atol=1e-4)
+
+
+@contextmanager
+def layer_by_layer():
+    """Fails if rank 0 is given the experts of two layers at once."""
+
+    def gathered(model, entries):
+        assert len({name.partition(".experts.")[0] for name in entries if ".experts." in name}) == 1
+        return state.gathered(model, entries)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(whole_model, "PART_BYTES", 1)
+        patch.setattr(whole_model, "gathered", gathered)
+        yield patch
+
+
+def save_model_in_each_form(folder, options):
+    accelerator, model, _ = prepared(options)
+    with layer_by_layer():
+        for safe in (True, False):
+            accelerator.save_model(model, folder / f"shards-{safe}", "4KB", safe)
+            accelerator.save_model(model, folder / f"single-{safe}", "4KB", safe)  # whose files must go
+            accelerator.save_model(model, folder / f"single-{safe}", safe_serialization=safe)
+
+
+@pytest.mark.parametrize("options", [{"kind": "granite", "mode": "full"}, {"kind": "qwen", "mode": "lora"}], ids=str)
+def test_save_model_gathers_a_layer_at_a_time_and_writes_upstreams_files(ranks, tmp_path, options):
+    ranks(2).run(save_model_in_each_form, tmp_path, options)
+    model = build(**options)
+    for safe, name, load in [(True, "model.safetensors", load_file), (False, "pytorch_model.bin", torch.load)]:
+        expected = model.state_dict()
+        if safe and model.config.tie_word_embeddings:
+            del expected["lm_head.weight"]
+        assert os.listdir(tmp_path / f"single-{safe}") == [name]
+        torch.testing.assert_close(load(tmp_path / f"single-{safe}" / name), dict(expected), rtol=0, atol=0)
+        shards = tmp_path / f"shards-{safe}"
+        places = json.loads((shards / f"{name}.index.json").read_text())["weight_map"]
+        assert len(os.listdir(shards)) == len(set(places.values())) + 1 > 3
+        saved = {key: load(shards / shard)[key] for key, shard in places.items()}
+        torch.testing.assert_close(saved, dict(expected), rtol=0, atol=0)
+
+
+class FakeHub:
+    """Keeps each commit in a folder."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def create_repo(self, repo_id, **_):
+        return SimpleNamespace(repo_id=f"me/{repo_id}")
+
+    def create_commit(self, repo_id, operations, commit_message, **_):
+        (commit := self.root / repo_id / commit_message).mkdir(parents=True)
+        for operation in operations:
+            shutil.copy(operation.path_or_fileobj, commit / operation.path_in_repo)
+
+
+def save_a_variant_then_push(folder):
+    _, model, _ = prepared({"kind": "qwen", "mode": "full"})
+    with layer_by_layer() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        patch.setattr("transformers.utils.hub._hf_api", FakeHub(folder / "hub"))
+        patch.setattr(ModelCard, "load", lambda *_, **__: ModelCard("---\nlicense: mit\n---\n"))
+        model.save_pretrained(folder / "tuned", variant="v2")
+        model.save_pretrained(folder / "tuned", push_to_hub=True, commit_message="first")
+
+
+def test_a_variant_and_a_push_gather_a_layer_at_a_time(ranks, tmp_path):
+    ranks(2).run(save_a_variant_then_push, tmp_path)
+    commit = tmp_path / "hub" / "me" / "tuned" / "first"
+    assert set(os.listdir(commit)) == {"README.md", "config.json", "generation_config.json", "model.safetensors"}
+    (tmp_path / "tuned" / "model.safetensors").unlink()
+    for folder, variant in [(commit, None), (tmp_path / "tuned", "v2")]:
+        loaded = AutoModelForCausalLM.from_pretrained(folder, variant=variant)
+        torch.testing.assert_close(loaded.state_dict(), build("qwen", mode="full").state_dict(), rtol=0, atol=0)
 
 
 def save_on_rank_0_alone(folder):

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from accelerate import Accelerator, utils
@@ -12,6 +13,7 @@ from accelerate_kt.checkpoints import manifest
 from accelerate_kt.collectives import metrics
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
 from accelerate_kt.deepspeed_cpu import require_all_processes
+from accelerate_kt.experts.registry import has_split_experts
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.cpu import require_one_job
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
@@ -174,14 +176,21 @@ def save_state(original: Original, self: Accelerator, output_dir: Any = None, *a
     return save_state(self, functools.partial(original, self), output_dir, *args, **kwargs)
 
 
-@around(Accelerator, "save_model", why="It can replace a file that a checkpoint's manifest lists.", until="Never.")
+@around(
+    Accelerator,
+    "save_model",
+    why="It gathers all experts on rank 0, and can replace a file that a checkpoint's manifest lists.",
+    until="Never.",
+)
 def save_model(
     original: Original, self: Accelerator, model: Any, save_directory: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    result = original(self, model, save_directory, *args, **kwargs)
-    if self.is_main_process and manifest.is_in(save_directory):
-        manifest.accept_new_model(save_directory)
-    return result
+    if self.is_fsdp2 and has_split_experts(model):
+        from accelerate_kt.checkpoints.whole_model import save_model
+
+        return save_model(self, functools.partial(original, self), model, save_directory, *args, **kwargs)
+    with manifest.amending(save_directory) if self.is_main_process else nullcontext():
+        return original(self, model, save_directory, *args, **kwargs)
 
 
 @around(

@@ -19,6 +19,34 @@ class Stream(IterableDataset):
         return iter(self.rows[torch.randperm(len(self.rows))])
 
 
+class Shuffler:
+    """A sampler that uses both Python's and NumPy's global generator."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return iter(np.random.permutation(random.sample(range(self.count), self.count)).tolist())
+
+
+def make_loader(data, rows, size):
+    if data == "stream":
+        return DataLoader(Stream(rows), size)
+    if data == "own sampler":
+        return DataLoader(rows, size, sampler=Shuffler(len(rows)))
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return DataLoader(rows, size, shuffle=True, **workers if data == "persistent" else {})
+
+
+def stop_workers(accelerator):
+    """The garbage collector would wait five seconds for each."""
+    for loader in accelerator._dataloaders:
+        loader.base_dataloader._iterator = None
+
+
 def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
     """Three epochs of three steps, with dropout and a schedule, as scripts write them."""
     set_seed(0)
@@ -30,7 +58,7 @@ def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
     set_seed(1, device_specific=True)
     rows, optimizer = batch(0), make_optimizer(model)
     size = 4 // accelerator.num_processes
-    loader = DataLoader(Stream(rows), size) if data == "stream" else DataLoader(rows, size, shuffle=True)
+    loader = make_loader(data, rows, size)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
     step, seen = resume_at or 0, []
@@ -51,6 +79,7 @@ def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
         if step == break_at:  # as a script does that is told to stop
             accelerator.save_state(folder / str(step))
             break
+    stop_workers(accelerator)
     return seen
 
 

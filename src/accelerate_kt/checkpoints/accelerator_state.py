@@ -14,6 +14,7 @@ from torch import Tensor
 
 from accelerate_kt.checkpoints import base_model, data_order, folders, manifest, together
 from accelerate_kt.checkpoints.reading import Checkpoint
+from accelerate_kt.checkpoints.shared_folder import protect_checkpoints
 from accelerate_kt.experts.registry import kernel_wrappers
 from accelerate_kt.fsdp2.rank_local import has_rank_local
 from accelerate_kt.fsdp2.save_load import checkpointing_all_but
@@ -37,12 +38,14 @@ def save_state(accelerator: Any, upstream: Callable[..., Any], output_dir: Any, 
             stack.enter_context(overridden(project, automatic_checkpoint_naming=False, iteration=project.iteration))
             stack.enter_context(checkpointing_all_but(left_out))
             stack.enter_context(accelerator.register_save_state_pre_hook(functools.partial(_drop, left_out)))
-            for loader in _loaders(accelerator) if ranks.size > 1 else ():  # else all ranks write one file at once
+            for loader in prepared_loaders(accelerator) if ranks.size > 1 else ():  # or all ranks write one file
                 stack.enter_context(overridden(loader, use_stateful_dataloader=False))
             upstream(str(draft.path), *args, **kwargs)
-        if places := [data_order.state_of(loader) for loader in _loaders(accelerator)]:
+        if places := [data_order.state_of(loader) for loader in prepared_loaders(accelerator)]:
             torch.save(places, draft.path / manifest.data_order(ranks.rank))
     project.iteration += 1
+    if ranks.size == 1:
+        protect_checkpoints()
     with ranks.failing_together():
         if is_automatic and draft.is_writer:
             folders.clear_out(folder.parent, old)
@@ -75,7 +78,7 @@ def _drop(left_out: Collection[Tensor], models: Any, weights: list[dict[str, Any
                     del state[name]
 
 
-def _loaders(accelerator: Any) -> list[Any]:
+def prepared_loaders(accelerator: Any) -> list[Any]:
     return [loader for loader in accelerator._dataloaders if hasattr(loader, "base_dataloader")]
 
 
@@ -86,15 +89,17 @@ def load_state(
     checkpoint = open_checkpoint(accelerator, folder)
     load_kwargs = load_kwargs or {}
     _require_small_files(accelerator, checkpoint)
-    places = _saved_places(accelerator, checkpoint, load_kwargs)
+    places = saved_places(accelerator, checkpoint, load_kwargs)
     if any(has_rank_local(model) or kernel_wrappers(model) for model in accelerator._models):
         upstream(str(folder), load_kwargs, **model_options)
     else:
         _load_checked(accelerator, checkpoint, upstream, load_kwargs, model_options)
-    for loader, place in zip(_loaders(accelerator), places, strict=False):
+    for loader, place in zip(prepared_loaders(accelerator), places, strict=False):
         data_order.restore(loader, place, with_position=checkpoint.has_same_ranks)
     _continue_numbering(accelerator)
     checkpoint.announce_other_ranks()
+    if accelerator.num_processes == 1:
+        protect_checkpoints()
 
 
 def open_checkpoint(accelerator: Any, folder: Path) -> Checkpoint:
@@ -125,11 +130,11 @@ def _require_small_files(accelerator: Any, checkpoint: Checkpoint) -> None:
         )
 
 
-def _saved_places(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+def saved_places(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
     ranks, places = together.job_ranks(), []
     with ranks.failing_together():
         path = checkpoint.folder / manifest.data_order(ranks.rank if checkpoint.has_same_ranks else 0)
-        if _loaders(accelerator) and path.exists():
+        if prepared_loaders(accelerator) and path.exists():
             places = load(path, **load_kwargs)
     return places
 

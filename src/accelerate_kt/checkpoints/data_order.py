@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from accelerate.state import AcceleratorState
 
+from accelerate_kt.checkpoints import random_state, workers
+
 _RUNNING = "_kt_running_epoch"  # the loader that is being iterated, and the state from which it started
-_REPLAY = "_kt_replayed_state"
+_REPLAY = "_kt_replayed_state"  # for the first pass after a load. Empty if that starts a new epoch.
 _LEFT = "_kt_left_epoch"  # the state from which an epoch started that the script broke out of
 _RESUMABLE = "_kt_resumable_epoch"  # the same, from a checkpoint
 _SOURCE = "_kt_source_loader"
+_START = (*random_state.KEYS, "had_workers")
 
 
 def is_kept() -> bool:
@@ -34,12 +37,14 @@ def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     source = vars(loader).get(_SOURCE, loader)
     replay = vars(source).pop(_REPLAY, None)
     vars(source).update({_LEFT: None, _RESUMABLE: None})
+    # The first pass after a load stands for one over the prepared loader, even if it is over a copy.
+    had_workers = workers.have_started(loader if replay is None else source)
+    had_workers = (replay or {}).get("had_workers", had_workers)
     # The order is drawn with the first batch. Dropout must then go on from the checkpoint's state.
-    with torch.random.fork_rng(devices=[], enabled=replay is not None):
-        if replay is not None:
-            torch.set_rng_state(replay)
-        start = _snapshot(source, loader.iteration, torch.get_rng_state())
-        first = list(itertools.islice(batches, 1))
+    with random_state.starting_from(replay or {}):
+        start = _snapshot(source, loader.iteration, random_state.current() | {"had_workers": had_workers})
+        with workers.starting(loader, again=had_workers):
+            first = list(itertools.islice(batches, 1))
     vars(source)[_RUNNING] = loader, start
     try:
         if first:
@@ -48,13 +53,14 @@ def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     finally:
         vars(source).pop(_RUNNING, None)
         vars(source)[_LEFT] = None if loader.end_of_dataloader else start
-    if replay is not None:
+    if replay:
         source.iteration = loader.iteration
 
 
 def state_of(loader: Any) -> dict[str, Any]:
     position = loader.state_dict() if loader.use_stateful_dataloader else None
-    return _order_of(loader) | {"position": position, "left": vars(loader).get(_LEFT)}
+    rest = {"position": position, "left": vars(loader).get(_LEFT), "has_workers": workers.have_started(loader)}
+    return _order_of(loader) | rest
 
 
 def _order_of(loader: Any) -> dict[str, Any]:
@@ -65,6 +71,7 @@ def _order_of(loader: Any) -> dict[str, Any]:
 
 
 def restore(loader: Any, state: dict[str, Any], with_position: bool) -> None:
+    workers.restore(loader, state.get("has_workers", False))
     if with_position and state["position"] and loader.use_stateful_dataloader:
         position, state = state["position"], state["left"] or state
         loader.load_state_dict(position)
@@ -82,13 +89,13 @@ def _restore_order(loader: Any, state: dict[str, Any]) -> None:
             generator.set_state(state["generators"][role])
     if state["sampler_seed"] is not None and hasattr(_sampler(loader), "initial_seed"):
         _sampler(loader).initial_seed = state["sampler_seed"]
-    vars(loader)[_REPLAY] = state["replay"]
+    vars(loader)[_REPLAY] = {key: state[key] for key in _START if state.get(key) is not None}
 
 
-def _snapshot(loader: Any, epoch: int, replay: torch.Tensor | None) -> dict[str, Any]:
+def _snapshot(loader: Any, epoch: int, start: dict[str, Any] | None) -> dict[str, Any]:
     generators = {role: generator.get_state() for role, generator in _generators(loader).items()}
     seed = getattr(_sampler(loader), "initial_seed", None)
-    return {"epoch": epoch, "generators": generators, "sampler_seed": seed, "replay": replay}
+    return {"epoch": epoch, "generators": generators, "sampler_seed": seed, "replay": None} | (start or {})
 
 
 def _sampler(loader: Any) -> Any:

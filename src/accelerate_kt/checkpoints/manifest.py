@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from accelerate_kt.checkpoints.atomic import is_publishing
+from accelerate_kt.checkpoints.atomic import UNFINISHED, is_publishing
+from accelerate_kt.weight_files import SAFE, TRAINED_WEIGHTS
 
 NAME = "kt_checkpoint.json"
 FORMAT_VERSION = 1
-TRAINED_WEIGHTS = "trained_weights.safetensors"
 _FIELDS = {"id": str, "ranks": int, "writer": int, "files": dict, "models": list}
 
 Manifest = dict[str, Any]
@@ -21,7 +22,9 @@ def data_order(rank: int) -> str:
 
 
 def write(folder: Path, fields: Manifest) -> None:
-    (folder / NAME).write_text(json.dumps({"format_version": FORMAT_VERSION} | fields, indent=1) + "\n", "utf-8")
+    unfinished = folder / f".{NAME}{UNFINISHED}"  # it may replace a whole checkpoint's
+    unfinished.write_text(json.dumps({"format_version": FORMAT_VERSION} | fields, indent=1) + "\n", "utf-8")
+    unfinished.replace(folder / NAME)
 
 
 def is_in(folder: Any) -> bool:
@@ -51,12 +54,47 @@ def measure(folder: Path, names: Iterable[str]) -> dict[str, Any]:
     return {name: {"bytes": (folder / name).stat().st_size, "sha256": _sha256(folder / name)} for name in names}
 
 
-def accept_new_model(folder: Any) -> None:
-    """After `Accelerator.save_model` has written the same weights over the checkpoint's own."""
+def earlier_in(folder: Path) -> Manifest:
+    """Empty if there is none. A checkpoint that cannot be read can still be written over."""
+    with suppress(ValueError, NotImplementedError):
+        return read(folder) or {}
+    return {}
+
+
+def amended(earlier: Manifest, later: Manifest, removed: Iterable[str] = ()) -> Manifest:
+    """For a checkpoint that something else has written into."""
+    files = {name: earlier["files"][name] for name in sorted(earlier["files"].keys() - set(removed))} | later["files"]
+    for old, new in zip(earlier["models"], later.get("models", ()), strict=False):
+        new["left_out"] = old["left_out"] | new["left_out"]
+    return earlier | later | {"files": files}
+
+
+@contextmanager
+def amending(folder: Any) -> Iterator[None]:
+    """A checkpoint in `folder` stays loadable when the block replaces its files. For one rank alone."""
     folder = Path(folder).expanduser()
-    if manifest := read(folder):
-        names = {"model.safetensors", "pytorch_model.bin"}.intersection(manifest["files"])
-        write(folder, manifest | {"files": manifest["files"] | measure(folder, names)})
+    earlier = earlier_in(folder)
+    before = _stamps(folder, earlier.get("files", ()))
+    yield
+    after = _stamps(folder, before)
+    if after != before:
+        replaced = measure(folder, [name for name in after if after[name] != before[name]])
+        write(folder, amended(earlier, {"files": replaced}, removed=before.keys() - after.keys()))
+
+
+def set_weights_aside(folder: Any) -> None:
+    """Free the name `model.safetensors`, if a checkpoint in `folder` uses it. Loading knows the other name too."""
+    folder = Path(folder).expanduser()
+    earlier = earlier_in(folder)
+    if SAFE.single in earlier.get("files", ()) and (folder / SAFE.single).is_file():
+        (folder / SAFE.single).replace(folder / TRAINED_WEIGHTS)
+        moved = {"files": {TRAINED_WEIGHTS: earlier["files"][SAFE.single]}}
+        write(folder, amended(earlier, moved, removed=[SAFE.single]))
+
+
+def _stamps(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    stats = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
+    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
 def check_files(folder: Path, manifest: Manifest, share: slice) -> None:

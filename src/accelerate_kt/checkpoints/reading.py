@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import fsdp2_canonicalize_names
-from accelerate.utils.constants import FSDP_MODEL_NAME, MODEL_NAME, OPTIMIZER_NAME, SAFE_MODEL_NAME
 from torch import Tensor, nn
 
 from accelerate_kt.checkpoints import base_model, manifest
@@ -16,6 +15,7 @@ from accelerate_kt.fsdp2 import state
 from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, map_torch_file, map_weights_file
 from accelerate_kt.fsdp2.units import is_sharded
 from accelerate_kt.log import announce
+from accelerate_kt.weight_files import PICKLED, SAFE, TRAINED_WEIGHTS, TRAINER_OPTIMIZER, FsdpFiles, fsdp_files
 
 
 class Checkpoint:
@@ -54,17 +54,14 @@ class Checkpoint:
         return min(present, key=lambda name: name not in self._listed, default=None)
 
     def weight_files(self, index: int = 0) -> list[str]:
-        suffix = f"_{index}" if index else ""
-        plain = [f"{SAFE_MODEL_NAME}{suffix}.safetensors", f"{MODEL_NAME}{suffix}.bin"]
-        plain += [] if index else [manifest.TRAINED_WEIGHTS, f"{SAFE_MODEL_NAME}.safetensors.index.json"]
-        return self._by_preference(f"{FSDP_MODEL_NAME}{suffix}.bin", f"{FSDP_MODEL_NAME}_{index}") + plain
+        plain = [SAFE.of_model(index), PICKLED.of_model(index), *(() if index else (TRAINED_WEIGHTS, SAFE.index_file))]
+        return self._by_preference(fsdp_files("model", index)) + plain
 
     def optimizer_files(self, index: int = 0) -> list[str]:
-        whole = f"{OPTIMIZER_NAME}_{index}.bin" if index else f"{OPTIMIZER_NAME}.bin"
-        return self._by_preference(whole, f"{OPTIMIZER_NAME}_{index}") + ([] if index else [f"{OPTIMIZER_NAME}.pt"])
+        return self._by_preference(fsdp_files("optimizer", index)) + ([] if index else [TRAINER_OPTIMIZER])
 
-    def _by_preference(self, whole: str, sharded: str) -> list[str]:
-        return [sharded, whole] if self._prefers_shards else [whole, sharded]
+    def _by_preference(self, files: FsdpFiles) -> list[str]:
+        return [files.sharded, files.full] if self._prefers_shards else [files.full, files.sharded]
 
     def left_out_of(self, model: nn.Module, index: int = 0) -> list[Tensor]:
         """Refuses another base model."""
@@ -84,12 +81,8 @@ class Checkpoint:
                 "saved from."
             )
         optional = getattr(model, "_keys_to_ignore_on_save", None) or () if strict else entries
-        if absent := _absent(entries, saved, optional):
-            hint = f" If the folder had a {manifest.NAME}, restore it." if self.manifest is None else ""
-            raise ValueError(
-                f"In {storage.path}, `{absent[0]}` is missing. Load it into the model that it was saved from.{hint}"
-            )
-        return state.model_loader(storage, specs, model, {name: entries[name] for name in entries if name in saved})
+        hint = f" If the folder had a {manifest.NAME}, restore it." if self.manifest is None else ""
+        return state.model_loader(storage, specs, model, entries, optional, hint)
 
     def optimizer_loader(self, model: nn.Module, optimizer: Any, index: int = 0, **options: Any) -> Callable[[], None]:
         """`options` go to `torch.load`."""
@@ -108,13 +101,6 @@ class Checkpoint:
         if not path.suffix:
             return ShardedFolder(path, kind, ranks)
         return FullFile(path, ranks, _map_weights if kind == "model" else functools.partial(map_torch_file, **options))
-
-
-def _absent(entries: dict[str, Any], saved: set[str], optional: Collection[str]) -> list[str]:
-    """safetensors has a tied weight under one of its names."""
-    loaded = {id(entries[name]) for name in saved if name in entries}
-    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-    return [name for name, value in tensors.items() if id(value) not in loaded and name not in optional]
 
 
 def _map_weights(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from accelerate_kt.faults.passes import failing_in_sight
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
+from accelerate_kt.weight_files import TRAINED_WEIGHTS
 
 
 def job_ranks() -> Ranks:
@@ -82,28 +83,16 @@ def _finish(draft: Draft, folder: Path, ranks: Ranks, neighbours: list[int]) -> 
     outdated: list[str] = []
     with ranks.failing_together():
         if draft.is_writer:
-            earlier = _earlier_manifest(folder)
+            atomic.finish_publishing(folder)
+            earlier = manifest.earlier_in(folder)
             outdated = list(earlier.get("files", ()))
             if folders.TRAINER_STATE in outdated and folders.TRAINER_STATE not in files:  # a callback adds to it
-                fields, outdated = _added_to(earlier, fields), []
+                fields, outdated = manifest.amended(earlier, fields), []
             manifest.write(draft.path, fields)
     for is_turn in (ranks.rank > 0, ranks.rank == 0):  # rank 0 last, since its disk decides what is the latest
         with ranks.failing_together():
             if is_turn and draft.is_writer:
                 atomic.publish(draft.path, folder, outdated)
-
-
-def _earlier_manifest(folder: Path) -> manifest.Manifest:
-    atomic.finish_publishing(folder)
-    with suppress(ValueError, NotImplementedError):  # a checkpoint that cannot be read can still be replaced
-        return manifest.read(folder) or {}
-    return {}
-
-
-def _added_to(earlier: manifest.Manifest, fields: manifest.Manifest) -> manifest.Manifest:
-    for old, new in zip(earlier["models"], fields["models"], strict=False):
-        new["left_out"] = old["left_out"] | new["left_out"]
-    return fields | {"files": earlier["files"] | fields["files"]}
 
 
 def latest(parent: Path, separator: str) -> Path | None:
@@ -145,5 +134,5 @@ def _require_finished(folder: Path, own: manifest.Manifest | None) -> None:
     is_draft = any(part.name.endswith(atomic.UNFINISHED) for part in (folder, folder.parent))
     if is_draft or (own is None and atomic.draft_of(folder).exists() and not folders.is_finished(folder)):
         raise ValueError(f"The checkpoint in {folder} was never finished. Load an earlier one.")
-    if own is None and any((folder / name).exists() for name in (manifest.TRAINED_WEIGHTS, manifest.data_order(0))):
+    if own is None and any((folder / name).exists() for name in (TRAINED_WEIGHTS, manifest.data_order(0))):
         raise FileNotFoundError(f"{folder / manifest.NAME} is missing. Restore it, or load another checkpoint.")

@@ -13,9 +13,10 @@ from accelerate_kt.export.files import write_json
 from accelerate_kt.export.lora import Lora
 from accelerate_kt.export.messages import some_of
 from accelerate_kt.export.sites import sites_of
-from accelerate_kt.export.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
+from accelerate_kt.export.source import ADAPTER_CONFIG, PEFT_PREFIX
 from accelerate_kt.export.update import Update
 from accelerate_kt.names import plain_name
+from accelerate_kt.weight_files import ADAPTER_WEIGHTS
 
 
 def write_peft(update: Update, folder: Path) -> str:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from accelerate_kt.export.files import Stored, Tensors, read_json, tensors_in
-from accelerate_kt.export.source import MODEL_FILES
 from accelerate_kt.formats.choice import format_of
 from accelerate_kt.formats.format import Format
 from accelerate_kt.pretrained import folder_of
+from accelerate_kt.weight_files import SAFE
 
 COMPANIONS = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "LICENSE*"]
 _UNREAD = ("_scale_inv", "weight_scale", "weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks")
@@ -32,9 +32,9 @@ def open_base(name: str, revision: str | None) -> Base:
         folder = folder_of(name, revision, ["model*.safetensors", *COMPANIONS])
     except ValueError as error:
         raise ValueError(f"The base model {error} Say where it is with --base.") from error
-    weights = next((folder / file for file in MODEL_FILES if (folder / file).exists()), None)
+    weights = next((folder / file for file in (SAFE.single, SAFE.index_file) if (folder / file).exists()), None)
     if weights is None or not (folder / "config.json").exists():
-        raise ValueError(f"{folder} needs config.json and {MODEL_FILES[0]}, or its shards. Give another --base.")
+        raise ValueError(f"{folder} needs config.json and {SAFE.single}, or its shards. Give another --base.")
     config, tensors = read_json(folder / "config.json"), tensors_in(weights)
     quantised = [part.pop("quantization_config", None) for part in sections(config)]
     if settings := next(filter(None, quantised), None):

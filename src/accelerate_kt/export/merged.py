@@ -18,9 +18,9 @@ from accelerate_kt.export.files import Stored, Tensors, write_json
 from accelerate_kt.export.layout import Layout, Part
 from accelerate_kt.export.lora import Lora
 from accelerate_kt.export.outline import AsStored
-from accelerate_kt.export.source import MODEL_FILES
 from accelerate_kt.export.update import Update
 from accelerate_kt.log import announce
+from accelerate_kt.weight_files import SAFE
 
 _LARGEST_SHARD = 2 * 10**9
 
@@ -141,4 +141,4 @@ def _write_shards(tensors: Tensors, folder: Path, limit: int) -> None:
                 progress.update(tensors[key].nbytes)
             save_file(shard, folder / file, {"format": "pt"})
     if split.is_sharded:
-        write_json(folder / MODEL_FILES[1], {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+        write_json(folder / SAFE.index_file, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})

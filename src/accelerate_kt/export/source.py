@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from accelerate_kt.checkpoints import folders, manifest
-from accelerate_kt.checkpoints.manifest import TRAINED_WEIGHTS
 from accelerate_kt.export import earlier_stack
 from accelerate_kt.export.files import Tensors, mapped, read_json, tensors_in
 from accelerate_kt.log import announce
 from accelerate_kt.names import printed_name
+from accelerate_kt.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, SAFE, TRAINED_WEIGHTS, fsdp_files
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MODEL_FILES = ("model.safetensors", "model.safetensors.index.json")
+ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
-_ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
-_STATE_FILES = ("pytorch_model_fsdp_0", "pytorch_model_fsdp.bin", TRAINED_WEIGHTS, *MODEL_FILES, "pytorch_model.bin")
+_STATE_FILES = (*fsdp_files("model"), TRAINED_WEIGHTS, SAFE.single, SAFE.index_file, PICKLED.single)
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
     if not path.exists():
         raise ValueError(f"{path} does not exist. Give the folder of a checkpoint or an adapter.")
     folder = path if path.is_dir() else path.parent
-    own = _present(folder, None, (*_STATE_FILES, *_ADAPTER_FILES, earlier_stack.FUSED))
+    own = _present(folder, None, (*_STATE_FILES, *ADAPTER_FILES, earlier_stack.FUSED))
     if path.suffix in (".safetensors", ".bin", ".pt") and path.is_file() and path not in own:
         raise ValueError(f"Export reads a folder's weights under their usual names, and not {path}. Give a folder.")
     latest = folders.latest(folder) or folders.latest(folder / "checkpoints")
@@ -50,7 +48,7 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
     tensors, adapter = _weights(folder, listed, described.get("adapters") or {}, adapter_name)
     base = described.get("base") or (adapter or {}).get("base_model_name_or_path") or None
     # `save_pretrained` undoes Transformers' conversions, but not for a checkpoint that one process is to resume.
-    is_model = all(path.name in MODEL_FILES for path in _present(folder, listed, _STATE_FILES))
+    is_model = all(path.name in (SAFE.single, SAFE.index_file) for path in _present(folder, listed, _STATE_FILES))
     is_resumable = listed is not None and listed["ranks"] == 1
     is_as_stored = is_model and not (is_resumable or adapter) and (folder / "config.json").exists()
     tensors = _unquantised(tensors) if adapter else tensors
@@ -65,7 +63,7 @@ def _weights(
     has_lora = any(".lora_" in key or key.startswith(PEFT_PREFIX) for key in state)
     # PEFT keeps the adapter `default` in the folder itself, and each other one in a folder of its name.
     places = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))}
-    if _present(folder, listed, (*_ADAPTER_FILES, earlier_stack.FUSED)):
+    if _present(folder, listed, (*ADAPTER_FILES, earlier_stack.FUSED)):
         places["default"] = folder
         if state and not has_lora:
             announce(f"{folder} holds an adapter and a whole model. Exporting the adapter, on the base that is named.")
@@ -91,13 +89,13 @@ def _weights(
 
 def _state_in(folder: Path, listed: manifest.Manifest | None) -> Tensors:
     paths = _present(folder, listed, _STATE_FILES)
-    if not listed and {path.name for path in paths} >= {*_STATE_FILES[:2]}:
+    if not listed and {path.name for path in paths} >= {*fsdp_files("model")}:
         raise ValueError(f"{folder} has both {paths[0].name} and {paths[1].name}. Move the outdated one away.")
     return tensors_in(paths[0]) if paths else {}
 
 
 def _adapter_in(folder: Path) -> Tensors:
-    files = _present(folder, None, _ADAPTER_FILES)
+    files = _present(folder, None, ADAPTER_FILES)
     return _renamed(mapped(files[0]), "default", []) if files else {}
 
 
@@ -105,7 +103,7 @@ def _present(folder: Path, listed: manifest.Manifest | None, names: tuple[str, .
     """A folder that was saved over can hold an earlier checkpoint's files, which its manifest does not list."""
     own = {name.partition("/")[0] for name in listed["files"]} if listed else set()
     present = [name for name in names if (folder / name).exists()]
-    return [folder / name for name in present if name in own or not own & {*_STATE_FILES, *_ADAPTER_FILES}]
+    return [folder / name for name in present if name in own or not own & {*_STATE_FILES, *ADAPTER_FILES}]
 
 
 def _chosen(wanted: str | None, adapters: set[str], folder: Path) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from accelerate.utils import fsdp2_canonicalize_names
-from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import StateDictType
@@ -29,6 +28,7 @@ from accelerate_kt.overriding import shadowed
 from accelerate_kt.patching.upstream import release
 from accelerate_kt.quantized.state import is_scale_header, without_stray_scales
 from accelerate_kt.ranks import Ranks
+from accelerate_kt.weight_files import fsdp_files
 
 Storage = FullFile | ShardedFolder
 
@@ -39,12 +39,11 @@ def ranks_of(model: nn.Module) -> Ranks:
 
 def storage_for(kind: str, model: nn.Module, fsdp_plugin: Any, folder: str, index: int, use_dcp: bool) -> Storage:
     """Where upstream keeps the state of the `model` or `optimizer` with this index."""
-    stem = FSDP_MODEL_NAME if kind == "model" else OPTIMIZER_NAME
+    name, full = fsdp_files(kind, index)
     if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
-        return FullFile(Path(folder, f"{stem}_{index}.bin" if index else f"{stem}.bin"), ranks_of(model))
+        return FullFile(Path(folder, full), ranks_of(model))
     if not use_dcp:
         raise ValueError("This model cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
-    name = f"{stem}_{index}"
     return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, ranks_of(model))
 
 
@@ -71,9 +70,24 @@ def save_model(storage: Storage, entries: dict[str, Any]) -> None:
 
 
 def model_loader(
-    storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, entries: dict[str, Any]
+    storage: Storage,
+    specs: dict[KeyPath, Spec | None],
+    model: nn.Module,
+    entries: dict[str, Any],
+    optional: Collection[str] = (),
+    hint: str = "",
 ) -> Callable[[], Any]:
-    """Check that the entries can be loaded, and return what loads them. Frozen rank-local tensors keep their values."""
+    """Check that the entries can be loaded, and return what loads them. Frozen rank-local tensors keep their values.
+
+    `optional` entries may be missing. `hint` ends the error for any other that is.
+    """
+    saved = {path[0] for path in specs}
+    found_once = {id(entries[name]) for name in saved if name in entries}  # safetensors has one name for a tied weight
+    entries = {
+        name: value
+        for name, value in entries.items()
+        if name in saved or not (name in optional or id(value) in found_once)
+    }
     extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor) or is_scale_header(name)}
     tensors = {
         name: value
@@ -85,7 +99,8 @@ def model_loader(
             spec = specs.get((name,))
             if spec is None or (_is_here(tensor) and spec.shape != tensor.shape):
                 found = "is missing" if spec is None else f"is {tuple(spec.shape)}, not {tuple(tensor.shape)}"
-                raise ValueError(f"In {storage.path}, `{name}` {found}. Load it into the model that it was saved from.")
+                remedy = f"Load it into the model that it was saved from.{hint if spec is None else ''}"
+                raise ValueError(f"In {storage.path}, `{name}` {found}. {remedy}")
     targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in tensors.items()}
     targets |= {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state}
 

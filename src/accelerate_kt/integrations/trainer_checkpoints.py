@@ -13,9 +13,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer, trainer_utils
 
-from accelerate_kt.checkpoints import base_model, folders, together
-from accelerate_kt.checkpoints.accelerator_state import open_checkpoint
-from accelerate_kt.checkpoints.manifest import TRAINED_WEIGHTS
+from accelerate_kt.checkpoints import base_model, data_order, folders, manifest, together, workers
+from accelerate_kt.checkpoints.accelerator_state import open_checkpoint, prepared_loaders, saved_places
 from accelerate_kt.checkpoints.reading import Checkpoint
 from accelerate_kt.checkpoints.whole_model import saves_adapter
 from accelerate_kt.experts.attach import host_slots
@@ -28,9 +27,12 @@ from accelerate_kt.names import parameters_by_name
 from accelerate_kt.overriding import overridden, shadowed
 from accelerate_kt.patching.patch import around
 from accelerate_kt.prepare import place_experts
+from accelerate_kt.weight_files import ADAPTER_WEIGHTS, TRAINED_WEIGHTS
 
 Original = Callable[..., Any]
 _RESUMED = "_kt_resumed_checkpoint"
+_LEFT_OUT = "_kt_left_out"  # while a checkpoint is saved
+_EVALUATED = "_kt_evaluated"  # the evaluation sets whose workers had started when the resumed checkpoint was saved
 
 
 def patch_checkpoints() -> None:
@@ -56,16 +58,18 @@ def save_checkpoint(original: Original, self: Any, model: nn.Module, trial: Any,
     folder = os.path.join(run, f"checkpoint-{self.state.global_step}")
     with together.saving(Path(folder)) as draft:
         in_draft = {"_get_output_dir": lambda trial: str(draft.path.parent), "_push_from_checkpoint": lambda _: None}
+        left_out = functools.cache(functools.partial(_left_out, self, draft.path))  # once the adapter is written
         with (
             failing_in_sight(together.job_ranks()),
-            shadowed(self, **in_draft),
+            shadowed(self, **in_draft, **{_LEFT_OUT: left_out}),
             overridden(self.state, best_model_checkpoint=self.state.best_model_checkpoint),
             nullcontext() if self.is_fsdp_enabled else _in_model_names(self.model),
         ):
             original(self, model, trial, *args, **kwargs)
             is_best = self.state.best_model_checkpoint == str(draft.path)
         if _uses_engine(self):
-            draft.models = [base_model.describe(self.model, _left_out(self, draft.path), together.job_ranks())]
+            draft.models = [base_model.describe(self.model, left_out(), together.job_ranks())]
+        _save_data_order(self, draft.path)
         best = os.path.join(run, f"checkpoint-{self.state.best_global_step}")
         if is_best or (self.state.best_global_step and os.path.isdir(best)):  # Trainer looked beside the draft
             self.state.best_model_checkpoint = best
@@ -77,6 +81,38 @@ def save_checkpoint(original: Original, self: Any, model: nn.Module, trial: Any,
         if draft.is_writer:
             folders.clear_out(Path(run), _beyond_limit(self, Path(folder)))
     return None
+
+
+def _save_data_order(trainer: Any, folder: Path) -> None:
+    """As `save_state` does. Trainer prepares its training loader first, and makes the others when it needs them."""
+    loaders = prepared_loaders(trainer.accelerator)
+    if loaders and loaders[0] is trainer.callback_handler.train_dataloader and not trainer.args.save_only_model:
+        kept = {key for key, each in getattr(trainer, "_eval_dataloaders", {}).items() if workers.have_started(each)}
+        place = data_order.state_of(loaders[0]) | {"evaluated": sorted(kept.union(vars(trainer).get(_EVALUATED, ())))}
+        torch.save([place], folder / manifest.data_order(together.job_ranks().rank))
+
+
+def _restore_data_order(trainer: Any) -> None:
+    checkpoint = vars(trainer).get(_RESUMED)
+    if checkpoint is None or not checkpoint.has_same_ranks or trainer.args.ignore_data_skip:
+        return
+    places = saved_places(trainer.accelerator, checkpoint, {})
+    for loader, place in zip(prepared_loaders(trainer.accelerator)[:1], places, strict=False):
+        data_order.restore(loader, place, with_position=False)
+        vars(trainer)[_EVALUATED] = place.get("evaluated", [])
+
+
+@around(
+    Trainer,
+    "_get_dataloader",
+    why="After a resume, starting an evaluation's persistent workers again shifts dropout's random numbers.",
+    until="Never.",
+)
+def get_dataloader(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+    loader = original(self, *args, **kwargs)
+    if any(getattr(self, "_eval_dataloaders", {}).get(key) is loader for key in vars(self).get(_EVALUATED, ())):
+        workers.restore(loader, started=True)
+    return loader
 
 
 def _in_model_names(model: Any) -> AbstractContextManager[None]:
@@ -111,7 +147,7 @@ def _left_out(trainer: Any, folder: Path) -> list[Tensor]:
     if not saves_adapter(model):
         return base_model.unchanged_frozen_experts(model, ranks) if trainer.is_fsdp_enabled else []
     # PEFT also saves frozen adapters, and embeddings that were resized.
-    saved = ranks.from_rank_0({name for file in folder.rglob("adapter_model.safetensors") for name in _keys(file)})
+    saved = ranks.from_rank_0({name for file in folder.rglob(ADAPTER_WEIGHTS) for name in _keys(file)})
     return [
         parameter
         for parameter, names in _names_by_parameter(model).items()
@@ -142,7 +178,7 @@ def _names_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 def save_optimizer(original: Original, self: Any, output_dir: str) -> None:
     if not _uses_engine(self):
         return original(self, output_dir)
-    left_out = _left_out(self, Path(output_dir))
+    left_out = vars(self)[_LEFT_OUT]() if _LEFT_OUT in vars(self) else _left_out(self, Path(output_dir))
     if saves_adapter(self.model) and not self.is_fsdp_enabled:
         one_name_each = {id(value): (name, value) for name, value in entries_of(self.model, left_out).items()}
         weights = {name: value.detach().cpu().contiguous() for name, value in one_name_each.values()}
@@ -180,13 +216,18 @@ def _ours_to_load(trainer: Any, folder: Any) -> Checkpoint | None:
     return checkpoint if checkpoint.manifest else None
 
 
-def _load_weights(trainer: Any, folder: Any) -> bool:
+def _load_weights(trainer: Any, folder: Any, with_optimizer: bool = False) -> bool:
     if (checkpoint := _ours_to_load(trainer, folder)) is None:
         return False
     left_out = checkpoint.left_out_of(trainer.model)
     if not checkpoint.find(*checkpoint.optimizer_files()):  # `save_only_model`, so under the base model's names
         return False
-    checkpoint.model_loader(trainer.model, left_out)()
+    load = checkpoint.model_loader(trainer.model, left_out)
+    if with_optimizer:  # only checked here, since Trainer loads it later
+        if trainer.optimizer is None:
+            trainer.create_optimizer()
+        checkpoint.optimizer_loader(trainer.model, trainer.optimizer)
+    load()
     return True
 
 
@@ -197,7 +238,7 @@ WHY_LOAD = "It knows only the layout that it writes, and does not check the base
 def load_weights(original: Original, self: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
     if uses_kt(self) and not self.is_fsdp_enabled:  # Trainer does not move a quantised model, so it may still be plain
         place_experts(self.accelerator, self.model)
-    if not _load_weights(self, resume_from_checkpoint):
+    if not _load_weights(self, resume_from_checkpoint, with_optimizer=_RESUMED in vars(self)):
         original(self, resume_from_checkpoint, *args, **kwargs)
 
 
@@ -209,6 +250,7 @@ def load_best_model(original: Original, self: Any) -> None:
 
 @around(Trainer, "_load_optimizer_and_scheduler", why=WHY_LOAD, until="Never.")
 def load_optimizer(original: Original, self: Any, checkpoint: str | None) -> None:
+    _restore_data_order(self)
     ours = _ours_to_load(self, checkpoint)
     if ours is None or not ours.find(*ours.optimizer_files()):
         return original(self, checkpoint)

@@ -11,6 +11,7 @@ from accelerate.utils import load_fsdp_model, save_fsdp_model
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
+from accelerate_kt.fsdp2 import quantized
 from helpers.commands import ROOT, launch
 from helpers.models import VOCAB
 from helpers.quantized import (

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 SUPPORTED = ((1, 14), (1, 15), (1, 16))  # `make rebase` rewrites this
 # Patched modules that `import accelerate` does not load.
 COMMANDS = ("accelerate.commands.launch", "accelerate.commands.env")
+LOADING = "transformers.modeling_utils"
+uses_kt = False  # set by an `Accelerator` that was given a plugin
 
 
 class _PatchingLoader:
@@ -28,7 +30,9 @@ class _PatchingLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         self._loader.exec_module(module)
-        if release() in SUPPORTED:
+        if module.__name__ == LOADING:
+            _patch_loading()
+        elif release() in SUPPORTED:
             from accelerate_kt.patching.series import patch_loaded_modules
 
             patch_loaded_modules()
@@ -44,7 +48,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if (name != "accelerate" and name not in COMMANDS) or disabled():
+        loads_models = name == LOADING and (uses_kt or _is_set("ACCELERATE_USE_KT"))
+        if not (name == "accelerate" or name in COMMANDS or loads_models) or disabled():
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -53,6 +58,16 @@ class _Finder:
                     spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
+
+
+def _patch_loading() -> None:
+    """A script may load its model before it makes an `Accelerator`."""
+    import accelerate  # noqa: F401
+
+    if release() in SUPPORTED:
+        from accelerate_kt.loading.pretrained_patches import patch_loading
+
+        patch_loading()
 
 
 def _is_set(variable: str) -> bool:

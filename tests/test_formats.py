@@ -21,7 +21,7 @@ def sizes(seed, count):
 
 def decoded(settings, *stored):
     kind = format_of(settings)
-    result = kind.decode(*stored)
+    result = kind.matrices(*stored).decoded(torch.bfloat16)
     assert (result.shape, result.dtype) == (tuple(kind.shape(stored[0].shape)), torch.bfloat16)
     return result
 
@@ -81,4 +81,4 @@ def test_scales_that_do_not_fit_are_refused():
     weight = torch.zeros(8, 12).to(torch.float8_e4m3fn)
     for scales in (torch.ones(2, 2), torch.ones(2, math.ceil(12 / 4), dtype=torch.uint8)):
         with pytest.raises(ValueError, match="its scales"):
-            format_of(fp8_settings(4, 4)).decode(weight, scales)
+            format_of(fp8_settings(4, 4)).matrices(weight, scales)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from accelerate_kt.experts import compute
-from accelerate_kt.experts.kernel import Projection, run_experts
+from accelerate_kt.experts.arithmetic import Projection
+from accelerate_kt.experts.kernel import run_experts
 
 
 def gated(raised):

@@ -17,6 +17,7 @@ from accelerate_kt.experts.registry import has_split_experts
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.cpu import require_one_job
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
+from accelerate_kt.loading.pretrained_patches import patch_loading_once_imported
 from accelerate_kt.patching.patch import add, around
 from accelerate_kt.quantized.layers import prepare_4bit_layers
 from accelerate_kt.quantized.state import with_scales
@@ -37,6 +38,7 @@ def init(
     if self.state.kt_config is not None:
         require_one_job(self.state)
         start_watch()
+        patch_loading_once_imported()
     if "transformers.trainer" in sys.modules and (self.state.kt_config or getattr(self.state, "fsdp_plugin", None)):
         from accelerate_kt.integrations.trainer import patch_trainer
 

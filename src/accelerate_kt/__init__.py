@@ -8,6 +8,7 @@ import accelerate  # noqa: F401
 
 from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.experts.summary import ExpertSummary, describe
+from accelerate_kt.loading.from_pretrained import from_pretrained
 from accelerate_kt.patching.series import install
 
-__all__ = ["ExpertSummary", "KTransformersPlugin", "describe", "install"]
+__all__ = ["ExpertSummary", "KTransformersPlugin", "describe", "from_pretrained", "install"]

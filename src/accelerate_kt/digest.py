@@ -1,6 +1,6 @@
 """A number that tells one weight from another without reading all of it, however it is spread over ranks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,16 @@ def local_parts(tensor: Any) -> Parts:
     """Values are rounded to bf16, so that a model gives the same number in fp32 and in bf16."""
     if tensor.is_meta or not tensor.numel():
         return {}
+    if hasattr(content := getattr(tensor, "content", None), "digest_parts") and content.plain is None:
+        return content.digest_parts  # quantised experts count as the weights from which they were made
     shape, start = tensor.shape or (1,), (0,) * max(tensor.ndim, 1)
     if hasattr(tensor, "device_mesh"):
         start, tensor = tuple(tensor.__create_chunk_list__()[0].offsets), tensor.to_local()
-    values = torch.atleast_1d(tensor.detach().as_subclass(Tensor))
+    return parts_at(torch.atleast_1d(tensor.detach()).as_subclass(Tensor), start, shape)
+
+
+def parts_at(values: Tensor, start: tuple[int, ...], shape: Sequence[int]) -> Parts:
+    """Of a tensor of this shape, `values` begin at `start`."""
     values = values.view(torch.uint8) if values.itemsize == 1 else values
     with torch.device("cpu"):
         count = torch.Size(shape).numel()

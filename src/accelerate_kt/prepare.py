@@ -12,16 +12,19 @@ from torch.optim import Optimizer
 from accelerate_kt.config import keys
 from accelerate_kt.config.plugin import settings_of
 from accelerate_kt.experts.attach import attach, host_slots, require_loaded
+from accelerate_kt.experts.choosing_device import require_device, start_streaming
 from accelerate_kt.experts.find import no_experts_error
 from accelerate_kt.experts.placement import give_fp32_masters
 from accelerate_kt.experts.ranks import host_ranks
-from accelerate_kt.experts.registry import hosted_layers, kernel_wrappers
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
+from accelerate_kt.experts.settling import settle
 from accelerate_kt.experts.summary import describe
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
 from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
 from accelerate_kt.fsdp2.units import is_sharded, reshard
+from accelerate_kt.host import local_ranks, numa_nodes
 from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
 from accelerate_kt.sharding import shard
@@ -71,6 +74,7 @@ def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Op
     if accelerator.verify_device_map(model) and not bypasses:
         raise ValueError("FSDP2 cannot shard a model with a `device_map`. Load it with `device_map=None`.")
     model = shard(accelerator, model, optimizers)
+    _start_streaming(accelerator, model)
     _announce_summary(accelerator, model)
     return model
 
@@ -91,6 +95,9 @@ def prepare_model(
     with patch_environment(**bypass):
         model = upstream(model, device_placement, evaluation_mode)
     if is_new:
+        if accelerator.is_fsdp2 and not any(slot.parameter.is_meta for slot in host_slots(model)):
+            settle(model, may_train=False)  # it is not sharded, as a model for evaluation need not be
+        _start_streaming(accelerator, model)
         _announce_summary(accelerator, model)
     return model
 
@@ -100,6 +107,7 @@ def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = Fa
     _host_experts(accelerator, [model])
     if not accelerator.is_fsdp2:  # else sharding does the rest
         require_loaded(model)
+        settle(model, may_train=not evaluation_mode)
         if not evaluation_mode:
             give_fp32_masters(host_slots(model))
 
@@ -113,10 +121,11 @@ def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
         accelerator.distributed_type, is_fsdp2=accelerator.is_fsdp2, num_processes=accelerator.num_processes
     )
     watch = start_watch()
-    if plain := [model for model in models if not kernel_wrappers(model) and not hosted_layers(model)]:
+    if plain := [model for model in models if not kernel_wrappers(model) and not has_split_experts(model)]:
         with _failing_together(accelerator):
             _require_supported_job(accelerator)
             settings = settings_of(plugin)
+            require_device(settings, accelerator.device)
             if watch is not None:
                 watch.set_timeout(settings.get(keys.TIMEOUT, keys.TIMEOUT.default))
             for model in plain:
@@ -125,6 +134,13 @@ def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
             if candidates and not _has_met_experts(accelerator, models):
                 raise no_experts_error(candidates[0], settings.get(keys.EXPERT_MODULES))
     accelerator._kt_has_met_experts = _has_met_experts(accelerator, models)
+
+
+def _start_streaming(accelerator: Any, model: nn.Module) -> None:
+    if hosted_layers(model):
+        precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
+        ranks = host_ranks() if accelerator.is_fsdp2 else Ranks()
+        start_streaming(model, settings_of(accelerator.state.kt_config), accelerator.device, precision, ranks)
 
 
 def _has_met_experts(accelerator: Any, models: Sequence[nn.Module]) -> bool:
@@ -156,6 +172,11 @@ def _announce_summary(accelerator: Any, model: nn.Module) -> None:
         f"{describe(model)} Threads for each rank: {torch.get_num_threads()}. "
         f"The rest of the model runs on {accelerator.device.type}{sharding}."
     )
+    if len(nodes := numa_nodes()) > 1:
+        announce(
+            f"Each of this machine's {local_ranks()} ranks spans {len(nodes)} NUMA nodes, which slows the experts. "
+            f"With a multiple of {len(nodes)} ranks, each is kept on one."
+        )
     if unused := [key.name for key in settings_of(accelerator.state.kt_config) if key.reader == "kt-kernel"]:
         lora = " Adapters come from PEFT's LoraConfig." if any("lora" in name for name in unused) else ""
         announce(f"The engine does not use {', '.join(unused)}: only kt-kernel reads them.{lora}")

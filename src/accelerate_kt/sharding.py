@@ -8,11 +8,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from accelerate_kt.checkpoints.save_pretrained import gather_before_saving
-from accelerate_kt.experts.attach import host_slots, require_loaded, split
+from accelerate_kt.experts.attach import host_slots, require_loaded
 from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.placement import give_fp32_masters, hidden
 from accelerate_kt.experts.ranks import HostRanks, host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
+from accelerate_kt.experts.settling import settle
 from accelerate_kt.faults.passes import watch_passes
 from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
@@ -38,7 +39,7 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
 
     with following_parameters(model, optimizers), overridden(accelerator.state.fsdp_plugin, **settled):
         if splits:
-            split(model, host_ranks())
+            settle(model, host_ranks())
             give_fp32_masters(host_slots(model))  # after the split, so that no rank widens another's experts
         # Not through upstream's `prepare`: before 1.16 it refuses a lone model, and under tensor parallelism it makes
         # every parameter a DTensor, with a class that Transformers no longer has. Our optimizers take both kinds.
@@ -113,7 +114,7 @@ def _require_scalable(accelerator: Any, model: nn.Module) -> None:
 
 def _require_same_experts(model: nn.Module, ranks: HostRanks) -> None:
     own = [
-        f"`{layer.name}` with {slot.parameter.dtype} {tuple(slot.parameter.shape)}, "
+        f"`{layer.name}` with {layer.asked_types.get(slot, slot.parameter.dtype)} {tuple(slot.parameter.shape)}, "
         f"requires_grad={slot.parameter.requires_grad}"
         for layer in hosted_layers(model)
         for slot in layer.slots()

@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from accelerate_kt.digest import digest_of, local_parts
+from accelerate_kt.experts import summary
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.fsdp2.units import reshard
+from accelerate_kt.log import announce
 from accelerate_kt.names import parameters_by_name
 from accelerate_kt.ranks import Ranks
 
@@ -17,8 +19,7 @@ def unchanged_frozen_experts(model: nn.Module, ranks: Ranks) -> list[Tensor]:
     """Not those that were trained before they were frozen, or that have an adapter merged in. Collective."""
     first = {slot: digest for layer in hosted_layers(model) for slot, digest in layer.first_digests.items()}
     frozen = [slot for slot in first if not slot.parameter.requires_grad]
-    now = _digests({index: slot.parameter for index, slot in enumerate(frozen)}, ranks)
-    unchanged = ranks.from_rank_0([now[index] == first[slot] for index, slot in enumerate(frozen)])
+    unchanged = map(all, zip(*ranks.share([local_parts(s.parameter) == first[s] for s in frozen]), strict=True))
     return [slot.parameter for slot, is_unchanged in zip(frozen, unchanged, strict=True) if is_unchanged]
 
 
@@ -28,7 +29,19 @@ def describe(model: nn.Module, left_out: Collection[Tensor], ranks: Ranks) -> di
     named = {name: parameter for name, parameter in _parameters(model).items() if parameter in left_out}
     adapters = {name: _plain(config.to_dict()) for name, config in getattr(model, "peft_config", {}).items()}
     base = str(getattr(getattr(model, "config", None), "name_or_path", "")) or None
-    return {"base": base, "adapters": adapters, "left_out": _digests(named, ranks)}
+    experts = summary.describe(model)
+    computed = {"expert_format": ranks.from_rank_0(experts.weight_format), "stream_threshold": experts.stream_threshold}
+    return {"base": base, "adapters": adapters, "left_out": _digests(named, ranks), **computed}
+
+
+def compute_as_before(model: nn.Module, described: Mapping[str, Any], folder: Path) -> None:
+    """A threshold that was measured gives way to the checkpoint's. Another format is the user's choice."""
+    for layer in hosted_layers(model):
+        if layer.streamer and layer.streamer.is_measured and described.get("stream_threshold"):
+            layer.streamer.threshold = described["stream_threshold"]
+    before, now = described.get("expert_format"), summary.describe(model).weight_format
+    if described["left_out"] and before and before != now:
+        announce(f"{folder} trained on experts stored as {before}, and these are {now}, so the loss may jump.")
 
 
 def require_same_base(model: nn.Module, described: Mapping[str, Any], folder: Path, ranks: Ranks) -> list[Tensor]:

@@ -67,7 +67,10 @@ class Checkpoint:
         """Refuses another base model."""
         if self.manifest is None or index >= len(self.manifest["models"]):
             return []
-        return base_model.require_same_base(model, self.manifest["models"][index], self.folder, self._ranks)
+        described = self.manifest["models"][index]
+        left_out = base_model.require_same_base(model, described, self.folder, self._ranks)
+        base_model.compute_as_before(model, described, self.folder)
+        return left_out
 
     def model_loader(
         self, model: nn.Module, left_out: Collection[Tensor], index: int = 0, strict: bool = True

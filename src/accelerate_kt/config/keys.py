@@ -1,11 +1,11 @@
 """The table of KT settings. The plugin, the launch file, the flags, the variables and the docs all come from it."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from accelerate_kt.config.spelling import suggestion
 from accelerate_kt.config.values import (
     ACTIVATION_POLICY,
     BOOLEAN,
@@ -81,6 +81,31 @@ EXPERT_MODULES = Key(
     "Matches the whole name of each module that holds a layer's routed experts. Unset, they are found by structure.",
     reader="engine",
 )
+EXPERT_WEIGHT_FORMAT = Key(
+    "kt_expert_weight_format",
+    TEXT,  # kt-kernel has further names
+    "How frozen experts are stored: `bf16`, `int8` or `int4`. Unset, they stay as their checkpoint has them.",
+    reader="engine",
+)
+ACTIVATION_POLICY_KEY = Key(
+    "kt_activation_policy",
+    ACTIVATION_POLICY,
+    "With `cpu: retain`, gradient checkpointing does not run the experts a second time. Only kt-kernel reads `gpu`.",
+    reader="engine",
+)
+EXPERT_DEVICE = Key(
+    "kt_expert_device",
+    one_of("cpu", "gpu", "auto"),
+    "What computes the experts. `gpu` streams them from host memory, and `auto` streams those with many tokens.",
+    reader="engine",
+    default="cpu",
+)
+STREAM_THRESHOLD = Key(
+    "kt_stream_threshold",
+    whole_number(1),
+    "Under `auto`, an expert with at least this many tokens is streamed. Unset, it is measured at start-up.",
+    reader="engine",
+)
 TIMEOUT = Key(
     "kt_timeout",
     whole_number(3),
@@ -93,6 +118,10 @@ KEYS = (
     ENABLED,
     NUM_THREADS,
     EXPERT_MODULES,
+    EXPERT_WEIGHT_FORMAT,
+    ACTIVATION_POLICY_KEY,
+    EXPERT_DEVICE,
+    STREAM_THRESHOLD,
     TIMEOUT,
     BYPASS_DEVICE_MAP_CHECK,
     SKIP_DEVICE_PLACEMENT,
@@ -110,14 +139,12 @@ KEYS = (
     Key("kt_use_lora_experts", BOOLEAN, "Add small trainable MLPs beside the experts."),
     Key("kt_lora_expert_num", whole_number(0), "How many such MLPs."),
     Key("kt_lora_expert_intermediate_size", whole_number(1), "Their width."),
-    Key("kt_expert_weight_format", TEXT, "How expert weights are stored."),
     Key("kt_weight_lifecycle", one_of("persistent", "ephemeral"), "Whether packed weight files outlive the load."),
     Key("kt_weight_path", TEXT, "Folder of packed expert weights."),
     Key("kt_non_expert_weight_path", TEXT, "Folder of the other weights."),
     Key("kt_expert_checkpoint_path", TEXT, "Checkpoint to read the experts from."),
     Key("kt_skip_expert_loading", BOOLEAN, "Leave the experts out when the model is loaded."),
     Key("kt_share_backward_bb", BOOLEAN, "Share the backward pass's weight buffers between layers."),
-    Key("kt_activation_policy", ACTIVATION_POLICY, "What gradient checkpointing keeps, on each side."),
 )
 
 BY_NAME = {name: key for key in KEYS for name in (key.name, *key.aliases)}
@@ -146,8 +173,7 @@ def settings_from_mapping(mapping: Any, source: str) -> Settings:
     settings: Settings = {}
     for name, given in mapping.items():
         if name not in BY_NAME:
-            nearest = difflib.get_close_matches(str(name).lower(), BY_NAME, n=1)
-            remedy = f"Did you mean `{nearest[0]}`?" if nearest else f"The keys are {', '.join(BY_NAME)}."
+            remedy = suggestion(str(name), "kt_config", {"kt_config": BY_NAME})
             raise ValueError(f"{source} has an unknown key `{name}`. {remedy}")
         if given is None:
             continue

@@ -1,14 +1,12 @@
 """What this machine has, and whether a job fits it."""
 
-import re
 from dataclasses import dataclass
 
-import psutil
 import torch
 
-import accelerate_kt_doctor
 from accelerate_kt.estimate.memory import Estimate, Job
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
+from accelerate_kt.host import host_memory
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,7 @@ class Machine:
 
 
 def this_machine() -> Machine:
-    limits = re.findall(r"container may use ([\d.]+) GiB", accelerate_kt_doctor.machine({})["Memory"])
-    host = min([psutil.virtual_memory().total, *(float(limit) * 2**30 for limit in limits)])
+    host = host_memory()
     if lacks_accelerator():
         return Machine(host, ())
     backend = torch.get_device_module()

@@ -4,14 +4,13 @@ import torch
 from torch import nn
 
 from accelerate_kt.config import keys
-from accelerate_kt.digest import digest_of, local_parts
 from accelerate_kt.experts.compute import default_threads
-from accelerate_kt.experts.find import find_layers
+from accelerate_kt.experts.find import find_layers, lora_wrappers
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import keep_on_host
-from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.registry import hosted_layers, register
-from accelerate_kt.experts.shards import split_parameter
+from accelerate_kt.experts.storing import chosen_form
+from accelerate_kt.host import bind_to_node
 
 
 def host_slots(model: nn.Module) -> list[Slot]:
@@ -19,20 +18,21 @@ def host_slots(model: nn.Module) -> list[Slot]:
 
 
 def attach(model: nn.Module, settings: keys.Settings) -> None:
-    """Keep the model's experts, if it has any, on the host and run them there. Safe to repeat."""
-    if hosted_layers(model):
-        return
-    layers = find_layers(model, settings.get(keys.EXPERT_MODULES))
-    if not layers:
+    """Keep the model's experts, if it has any, on the host and run them there.
+
+    Until they are split it can be repeated, to take in other settings or adapters that have been added.
+    """
+    layers = hosted_layers(model) or find_layers(model, settings.get(keys.EXPERT_MODULES))
+    if not layers or any(layer.ranks is not None for layer in layers):
         return
     _require_undispatched(model)
+    form, wrappers = chosen_form(settings.get(keys.EXPERT_WEIGHT_FORMAT)), lora_wrappers(model)
     for layer in layers:
+        layer.form, layer.retains = form, settings.get(keys.ACTIVATION_POLICY_KEY, {}).get("cpu") == "retain"
+        layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())
-        layer.first_digests = {
-            slot: digest_of([local_parts(slot.parameter)]) for slot in layer.slots() if not slot.is_adapter
-        }
-        layer.take_over()
         register(layer)
+    bind_to_node()
     # For the whole process: the optimizer's step runs on the host too, and launchers allow only one thread.
     torch.set_num_threads(settings.get(keys.NUM_THREADS) or default_threads())
     # With a thread for each device, the order of host and GPU work in a backward pass would depend on timing. Ranks
@@ -45,21 +45,6 @@ def require_loaded(model: nn.Module) -> None:
         raise ValueError(
             "The experts are on the meta device. Load their weights, at least on rank 0, before `prepare`."
         )
-
-
-def split(model: nn.Module, ranks: HostRanks) -> None:
-    """Leave each rank with its part of rank 0's experts. Collective."""
-    replacements: dict[nn.Parameter, nn.Parameter] = {}
-    for layer in hosted_layers(model):
-        owners = [rank for rank, part in enumerate(ranks.parts(layer.num_experts)) for _ in part]
-        for slot in layer.slots():
-            whole = slot.parameter
-            if whole not in replacements:
-                part = split_parameter(whole, None if slot.expert is None else owners[slot.expert], ranks)
-                replacements[whole] = replacements[part] = part  # layers can share a parameter, or a module
-                whole.data = whole.new_empty(0)  # an optimizer may still hold it, and with it every rank's experts
-            slot.module._parameters[slot.name] = replacements[whole]
-        layer.ranks = ranks
 
 
 def _require_undispatched(model: nn.Module) -> None:

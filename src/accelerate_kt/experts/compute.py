@@ -3,9 +3,13 @@
 import functools
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
+
+from accelerate_kt.host import ranks_on_these_cores
 
 
 def precision_of(tokens: torch.Tensor) -> torch.dtype:
@@ -14,6 +18,14 @@ def precision_of(tokens: torch.Tensor) -> torch.dtype:
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tokens.dtype
+
+
+@contextmanager
+def without_autocast(tokens: torch.Tensor) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.amp.is_autocast_available, {"cpu", tokens.device.type}):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def compute_type(precision: torch.dtype) -> torch.dtype:
@@ -36,7 +48,7 @@ def default_threads() -> int:
     logical = psutil.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     cores = allowed * (psutil.cpu_count(logical=False) or logical) // logical
-    share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    share = max(1, cores // ranks_on_these_cores())
     # Launchers set 1 unasked, so only a higher value is the user's own limit.
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(share, int(limit)) if limit.isdigit() and int(limit) > 1 else share

@@ -21,8 +21,9 @@ class Exchange:
     reverse order, even on a rank that has no use for what it received. Otherwise the other ranks would hang.
     """
 
-    def __init__(self, ranks: HostRanks, layer_name: str) -> None:
+    def __init__(self, ranks: HostRanks, layer_name: str, tokens_on_device: bool = False) -> None:
         self.ranks = ranks
+        self._token_group = dist.group.WORLD if tokens_on_device else ranks.group
         self._layer_name = layer_name
         self._link = torch.empty(0, device="cpu")
 
@@ -40,18 +41,23 @@ class Exchange:
             self._link = torch.empty(0, device="cpu", requires_grad=True)
         return [reply[2] for reply in replies]
 
-    def send(self, rows: Tensor, sent: Sequence[int], received: Sequence[int], grad_scale: float = 1) -> Tensor:
-        """Send `sent[r]` rows to each rank r, and return the `received[r]` rows from each."""
-        result, self._link = _AllToAll.apply(rows, self._link, self.ranks.group, list(sent), list(received), grad_scale)
+    def send(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send `sent[r]` rows of a host tensor to each rank r, and return the `received[r]` rows from each."""
+        return self._send(rows, self.ranks.group, sent, received, 1)
+
+    def _send(
+        self, rows: Tensor, group: Any, sent: Sequence[int], received: Sequence[int], grad_scale: float
+    ) -> Tensor:
+        result, self._link = _AllToAll.apply(rows, self._link, group, list(sent), list(received), grad_scale)
         return result
 
     # FSDP2 averages gradients over ranks, while an expert sums over every rank's tokens. So between these two
     # calls, and only there, gradients are divided by the number of ranks.
     def to_experts(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        return self.send(rows, sent, received, self.ranks.size)
+        return self._send(rows, self._token_group, sent, received, self.ranks.size)
 
     def from_experts(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        return self.send(rows, sent, received, 1 / self.ranks.size)
+        return self._send(rows, self._token_group, sent, received, 1 / self.ranks.size)
 
     def precede(self, values: T) -> T:
         """Make `values` depend on the whole exchange so far, for when they may not use the last rows received."""

@@ -21,11 +21,7 @@ _SHAPES = (
 
 def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
     """The model's expert layers, or those whose names match `pattern`. The model is not changed."""
-    lora_wrappers = defaultdict(list)
-    for module in model.modules():
-        if is_param_wrapper(module):
-            lora_wrappers[module.get_base_layer()].append(module)  # type: ignore[operator]
-
+    wrappers = lora_wrappers(model)
     layers: list[ExpertLayer] = []
     for path, module in model.named_modules():
         name = plain_name(path)
@@ -33,7 +29,7 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
             continue
         block = model.get_submodule(path.rpartition(".")[0])
         if (up := up_name(module)) and _takes(module, 3):
-            layers.append(StackedLayer(name, module, up, lora_wrappers[module]))
+            layers.append(StackedLayer(name, module, up, wrappers[module]))
         elif _looks_routed(name, module, block) if pattern is None else _is_list_of_networks(module):
             layers.append(ListedLayer(name, module, block))
         elif pattern is not None:
@@ -43,6 +39,15 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
             )
     _require_unshared(model, layers)
     return layers
+
+
+def lora_wrappers(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
+    """PEFT's wrappers of single parameters, by the module that has those."""
+    wrappers = defaultdict(list)
+    for module in model.modules():
+        if is_param_wrapper(module):
+            wrappers[module.get_base_layer()].append(module)  # type: ignore[operator]
+    return wrappers
 
 
 def no_experts_error(model: nn.Module, pattern: str | None) -> ValueError:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accelerate_kt.experts.kernel import Activation, Projection, run_experts
+from accelerate_kt.experts.arithmetic import Activation, Projection
+from accelerate_kt.experts.kernel import run_experts
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import substituted
+from accelerate_kt.formats.matrices import Weights
 
 DOWN = "down_proj"
 _TOKEN_SIZES = (0.5, 2.0, 8.0, 32.0)  # large enough to reach a clamp, small enough to tell activations apart
@@ -23,7 +25,7 @@ class Formula(NamedTuple):
     activation: str  # an attribute of the module, or one of _ACTIVATIONS
     gate_half: int | None  # the half of the first projection that is activated; None for all of it
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+    def projection(self, weight: Weights, bias: Tensor | None) -> Projection:
         return Projection(weight.mT if self.is_transposed else weight, bias)
 
     def activation_of(self, module: nn.Module) -> Activation:

@@ -1,173 +1,191 @@
-"""The arithmetic of the experts that one rank holds.
+"""The experts that one rank holds, as one autograd function.
 
-Weights are converted to the compute type one expert at a time and the copies are never kept, so the type in which
-experts are stored does not decide the type in which they are computed.
+Three things are independent: how weights are stored, the type in which they are computed, and the device that does it.
+Weights are widened for one use, and the copy is never kept.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from accelerate_kt.experts.compute import compute_type
+from accelerate_kt.experts.arithmetic import Activation, Backward, Forward, Grads, Group, Projection
+from accelerate_kt.experts.compute import compute_type, without_autocast
+from accelerate_kt.experts.retained import Retained
+from accelerate_kt.experts.schedule import Step, schedule
+from accelerate_kt.experts.streaming import Streamer
+from accelerate_kt.formats.matrices import Matrices, Weights
 
-Activation = Callable[[Tensor], Tensor]
 
-
-class Projection(NamedTuple):
-    """One linear map of every local expert: `x @ (weight + lora_b @ lora_a).T + bias`."""
-
-    weight: Tensor  # [experts, out, in]
-    bias: Tensor | None = None  # [experts, out]
-    lora_a: Tensor | None = None  # [experts, rank, in]
-    lora_b: Tensor | None = None  # [experts, out, rank], with the scaling folded in
+class Options(NamedTuple):
+    streamer: Streamer | None = None
+    retained: Retained | None = None
 
 
 def run_experts(
-    tokens: Tensor, choices: Tensor, weights: Tensor, up: Projection, activation: Activation, down: Projection
+    tokens: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    up: Projection,
+    activation: Activation,
+    down: Projection,
+    options: Options = Options(),  # noqa: B008
 ) -> Tensor:
-    """For each token, the weighted sum of its chosen experts' outputs. A choice that is not held here adds nothing."""
-    return _Experts.apply(activation, tokens, choices, weights, *up, *down)
+    """For each token, the weighted sum of its chosen experts' outputs. A choice that is not held here adds nothing.
+
+    Tokens and weights are on the streamer's device, if there is one. All else is on the host.
+    """
+    recall = _recall(options, [tokens, choices, weights], [up, down])
+    return _Experts.apply(activation, options.streamer, recall, tokens, choices, weights, *up, *down)
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for an expert that is a module of its own."""
-    rows = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias)
-    return rows.reshape(*inputs.shape[:-1], len(weight)).to(inputs.dtype, copy=True)  # callers may write into it
+def linear(inputs: Tensor, projection: Projection, options: Options) -> Tensor:
+    """For an expert that is a module of its own: one matrix, which is streamed if a streamer is given."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = _Linear.apply(options.streamer, _recall(options, [rows], [projection]), rows, *projection)
+    return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype, copy=True)  # callers may write to it
 
 
-class _Multiplier:
-    """Applies a projection one expert at a time, and collects its gradients."""
-
-    def __init__(self, tensors: tuple[Any, ...], dtype: torch.dtype, needs_grad: tuple[bool, ...] = ()) -> None:
-        self.stored, self.bias, self.lora_a, self.lora_b = tensors
-        self.dtype = dtype
-        self._converted: Tensor | None = None
-        # Zeros, not None, for an expert without tokens: that is what stock code gives, and other ranks wait for it.
-        self.grads = [torch.zeros_like(t) if needed else None for t, needed in zip(tensors, needs_grad, strict=False)]
-
-    def _weight(self, expert: int) -> Tensor:
-        if self.stored.dtype == self.dtype:
-            return self.stored[expert]
-        if self._converted is None:
-            self._converted = torch.empty_like(self.stored[expert], dtype=self.dtype)
-        return self._converted.copy_(self.stored[expert])
-
-    def forward(self, expert: int, inputs: Tensor) -> Tensor:
-        outputs = inputs @ self._weight(expert).T
-        if self.lora_a is not None:
-            outputs.addmm_(inputs @ self.lora_a[expert].to(self.dtype).T, self.lora_b[expert].to(self.dtype).T)
-        if self.bias is not None:
-            outputs += self.bias[expert]
-        return outputs
-
-    def input_grad(self, expert: int, grad: Tensor) -> Tensor:
-        result = grad @ self._weight(expert)
-        if self.lora_a is not None:
-            result.addmm_(grad @ self.lora_b[expert].to(self.dtype), self.lora_a[expert].to(self.dtype))
-        return result
-
-    def record_grads(self, expert: int, inputs: Tensor, grad: Tensor) -> None:
-        weight, bias, lora_a, lora_b = self.grads
-        if weight is not None:
-            weight[expert] = grad.T @ inputs
-        if bias is not None:
-            bias[expert] = grad.sum(0)
-        if lora_a is not None:
-            lora_a[expert] = (grad @ self.lora_b[expert].to(self.dtype)).T @ inputs
-        if lora_b is not None:
-            lora_b[expert] = grad.T @ (inputs @ self.lora_a[expert].to(self.dtype).T)
+def _recall(options: Options, inputs: list[Tensor], projections: list[Projection]) -> Callable[..., Any]:
+    if options.retained is None:
+        return lambda ctx, compute: compute()
+    small = [tensor for projection in projections for tensor in projection[1:] if tensor is not None]
+    return options.retained.recall_for([*inputs, *small], [projection.weight for projection in projections])
 
 
-def _sort_by_expert(choices: Tensor, num_experts: int) -> tuple[Tensor, list[tuple[int, slice]]]:
-    """Positions in `choices.flatten()` in order of expert, and each busy expert's span of them."""
-    flat = choices.flatten()
-    held = ((flat >= 0) & (flat < num_experts)).nonzero().flatten()
-    experts, order = flat[held].sort(stable=True)
-    busy, counts = experts.unique_consecutive(return_counts=True)
-    spans = zip(busy.tolist(), counts.tolist(), counts.cumsum(0).tolist(), strict=True)
-    return held[order], [(expert, slice(end - count, end)) for expert, count, end in spans]
+def _save(ctx: Any, *values: Any) -> None:
+    """Tensors go through autograd, so that checkpointing can drop them."""
+    ctx.quantised = {index: value for index, value in enumerate(values) if isinstance(value, Matrices)}
+    ctx.save_for_backward(*(None if isinstance(value, Matrices) else value for value in values))
 
 
-def _accumulator(like: Tensor) -> Tensor:
-    return like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+def _saved(ctx: Any) -> list[Any]:
+    return [ctx.quantised.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors)]
 
 
-def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.autocast("cpu", enabled=False)(function)
+def _room_for_grads(held: Sequence[Any], needed: Sequence[bool], busy: set[int]) -> Grads:
+    """Zeros, not None, for an expert without tokens: that is what stock code gives, and other ranks wait for it."""
+    grads = [torch.empty_like(tensor) if is_needed else None for tensor, is_needed in zip(held, needed, strict=True)]
+    if idle := sorted(set(range(len(held[0]))) - busy):
+        for grad in grads:
+            if grad is not None:
+                grad[idle] = 0
+    return grads
+
+
+def _projections(held: Sequence[Any]) -> tuple[Projection, Projection]:
+    return Projection(*held[:4]), Projection(*held[4:])
+
+
+def _steps(choices: Tensor, held: Sequence[Any], streamer: Streamer | None) -> list[Step]:
+    (experts, _, width), size = held[0].shape, held[0].shape[1:].numel() + held[4].shape[1:].numel()
+    return schedule(choices, experts, width, size, math.inf if streamer is None else streamer.threshold)
+
+
+def _sum(parts: Sequence[Tensor | None], like: Tensor) -> Tensor:
+    first, *others = [part.to(like.device) for part in parts if part is not None] or [torch.zeros_like(like)]
+    return sum(others, first).view(like.shape).to(like.dtype)
+
+
+def _sides(steps: list[Step], start: Callable[..., Any], tokens: Tensor, *others: Tensor) -> dict[bool, Any]:
+    """A pass for the host and one for the device, as needed. Reading from the device waits for it, so that is first."""
+    sides = {}
+    if not all(step.is_streamed for step in steps):
+        sides[False] = start(compute_type(tokens.dtype), tokens.cpu(), *(tensor.cpu() for tensor in others))
+    if any(step.is_streamed for step in steps):
+        sides[True] = start(tokens.dtype, tokens, *others)
+    return sides
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    @_without_autocast
-    def forward(ctx: Any, activation: Activation, tokens: Tensor, choices: Tensor, weights: Tensor, *held: Any) -> Any:
-        dtype = compute_type(tokens.dtype)
-        up, down = _Multiplier(held[:4], dtype), _Multiplier(held[4:], dtype)
-        positions, spans = _sort_by_expert(choices, len(up.stored))
-        rows = positions // choices.shape[1]
-        inputs, result = tokens.to(dtype), _accumulator(tokens)
-        scales = weights.flatten()[positions, None].to(result.dtype)
-        # The one activation that is kept. The rest is cheap to rebuild from it.
-        raised = tokens.new_empty(len(positions), up.stored.shape[1])
-        for expert, span in spans:
-            raised[span] = up.forward(expert, inputs.index_select(0, rows[span]))
-            outputs = down.forward(expert, activation(raised[span].to(dtype)))
-            result.index_add_(0, rows[span], outputs * scales[span])
-        ctx.activation = activation
-        ctx.save_for_backward(tokens, choices, weights, raised, *held)
-        return result.to(tokens.dtype)
+    def forward(ctx: Any, activation: Activation, streamer: Any, recall: Callable[..., Any], *tensors: Any) -> Any:
+        tokens, choices, weights, *held = tensors
+        ctx.activation, ctx.streamer, ctx.steps = activation, streamer, _steps(choices, held, streamer)
+
+        def compute() -> list[Tensor]:
+            sides = _sides(ctx.steps, lambda dtype, t, w: Forward(t, w, activation, dtype), tokens, weights)
+            kept = []
+            for group, is_streamed in ctx.steps:
+                if is_streamed:  # it keeps nothing: to compute again costs the device little, and it is short of memory
+                    with streamer.crossing(group, held, tokens.dtype) as there:
+                        sides[True].add(there.group, *_projections(there.stacks))
+                else:
+                    kept.append(sides[False].add(group, *_projections(held)))
+            return [_sum([side.result for side in sides.values()], tokens), *kept]
+
+        with without_autocast(tokens):
+            result, *kept = recall(ctx, compute)
+        _save(ctx, tokens, weights, *held, *kept)
+        return result.to(tokens.device)
 
     @staticmethod
-    @_without_autocast
     @once_differentiable
-    def backward(ctx: Any, grad_result: Tensor) -> Any:
-        tokens, choices, weights, raised, *held = ctx.saved_tensors
-        dtype = compute_type(tokens.dtype)
-        up = _Multiplier(tuple(held[:4]), dtype, ctx.needs_input_grad[4:8])
-        down = _Multiplier(tuple(held[4:]), dtype, ctx.needs_input_grad[8:])
-        positions, spans = _sort_by_expert(choices, len(up.stored))
-        rows = positions // choices.shape[1]
-        inputs, grad_result = tokens.to(dtype), grad_result.to(dtype)
-        scales = weights.flatten()[positions, None].to(dtype)
-        grad_tokens = _accumulator(tokens) if ctx.needs_input_grad[1] else None
-        grad_weights = _accumulator(weights)
-        for expert, span in spans:
-            with torch.enable_grad():
-                before = raised[span].to(dtype).detach().requires_grad_()
-                hidden = ctx.activation(before.clone())  # the activation may work in place
-            grad = grad_result.index_select(0, rows[span])
-            grad_hidden = down.input_grad(expert, grad)
-            # <grad, output>, taken on the narrow side of the projection so that outputs need not be kept.
-            grad_scale = (grad_hidden * hidden).sum(1, dtype=grad_weights.dtype)
-            if down.bias is not None:
-                grad_scale += grad @ down.bias[expert].to(dtype)
-            grad_weights.view(-1)[positions[span]] = grad_scale
-            down.record_grads(expert, hidden, grad.mul_(scales[span]))
-            (grad_raised,) = torch.autograd.grad(hidden, before, grad_hidden.mul_(scales[span]))
-            up.record_grads(expert, inputs.index_select(0, rows[span]), grad_raised)
-            if grad_tokens is not None:
-                grad_tokens.index_add_(0, rows[span], up.input_grad(expert, grad_raised).to(grad_tokens.dtype))
-        return None, grad_tokens, None, grad_weights, *up.grads, *down.grads
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        tokens, weights, *rest = _saved(ctx)
+        held, kept, for_tokens, ctx.retained = rest[:8], iter(rest[8:]), ctx.needs_input_grad[3], None
+        grads = _room_for_grads(held, ctx.needs_input_grad[6:], {e for step in ctx.steps for e in step.group.experts})
+
+        def start(dtype: torch.dtype, tokens: Tensor, weights: Tensor, grad: Tensor) -> Backward:
+            return Backward(tokens, weights, ctx.activation, dtype, grad, for_tokens)
+
+        with without_autocast(tokens):
+            sides = _sides(ctx.steps, start, tokens, weights, grad)
+            for group, is_streamed in ctx.steps:
+                if is_streamed:
+                    with ctx.streamer.crossing(group, held, tokens.dtype, grads) as there:
+                        sides[True].add(there.group, *_projections(there.stacks), there.grads)
+                else:
+                    sides[False].add(group, *_projections(held), grads, next(kept))
+        if True in sides:
+            ctx.streamer.collect_grads()
+        grad_tokens = _sum([side.grad_tokens for side in sides.values()], tokens) if for_tokens else None
+        return (
+            None,
+            None,
+            None,
+            grad_tokens,
+            None,
+            _sum([side.grad_weights for side in sides.values()], weights),
+            *grads,
+        )
+
+
+def _all_rows(inputs: Tensor) -> Group:
+    unused = torch.empty(0, dtype=torch.long, device="cpu")
+    return Group([0], [len(inputs)], unused, unused)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    @_without_autocast
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = compute_type(inputs.dtype)
-        ctx.save_for_backward(inputs, weight)
-        return torch.nn.functional.linear(inputs.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    def forward(ctx: Any, streamer: Any, recall: Callable[..., Any], inputs: Tensor, *held: Weights | None) -> Tensor:
+        group, ctx.streamer = _all_rows(inputs), streamer
+
+        def compute() -> list[Tensor]:
+            if streamer is None:
+                return [Projection(*held).forward(inputs.to(compute_type(inputs.dtype)), group)]  # type: ignore[arg-type]
+            with streamer.crossing(group, held, inputs.dtype) as there:
+                return [Projection(*there.stacks).forward(inputs, group)]
+
+        with without_autocast(inputs):
+            (outputs,) = recall(ctx, compute)
+        _save(ctx, inputs, *held)
+        return outputs.to(inputs.device)
 
     @staticmethod
-    @_without_autocast
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        inputs, weight = ctx.saved_tensors
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            grad @ weight.to(grad.dtype) if for_inputs else None,
-            grad.T @ inputs.to(grad.dtype) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        (inputs, *held), for_inputs, ctx.retained = _saved(ctx), ctx.needs_input_grad[2], None
+        group, grads = _all_rows(inputs), _room_for_grads(held, ctx.needs_input_grad[3:], {0})
+        with without_autocast(inputs):
+            if ctx.streamer is None:
+                dtype = compute_type(inputs.dtype)
+                result = Projection(*held).backward(inputs.to(dtype), grad.to(dtype), group, grads, for_inputs)
+            else:
+                with ctx.streamer.crossing(group, held, inputs.dtype, grads) as there:
+                    result = Projection(*there.stacks).backward(inputs, grad, group, there.grads, for_inputs)
+                ctx.streamer.collect_grads()
+        return None, None, result, *grads

@@ -1,15 +1,22 @@
 """What the two kinds of expert layer have in common."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from accelerate_kt.digest import Parts
+from accelerate_kt.experts.contents import quantised
 from accelerate_kt.experts.ranks import HostRanks
+from accelerate_kt.experts.stand_ins import StandIn, make_plain
+from accelerate_kt.experts.storing import Form, name_of
+from accelerate_kt.experts.streaming import Streamer
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_TRIAL_WEIGHTS = 2**27  # enough groups for a streamer to use a buffer twice
 
 
 class Slot(NamedTuple):
@@ -33,7 +40,11 @@ class ExpertLayer(ABC):
     def __init__(self, name: str, module: nn.Module, num_experts: int) -> None:
         self.name, self.module, self.num_experts = name, module, num_experts
         self.ranks: HostRanks | None = None  # set once the experts are split
-        self.first_digests: dict[Slot, int] = {}  # of the weights as they were loaded
+        self.first_digests: dict[Slot, Parts] = {}  # of this rank's weights as they were loaded
+        self.form: Form | None = None  # that the user chose for frozen weights
+        self.asked_types: dict[Slot, torch.dtype] = {}  # of plain weights that are kept in another
+        self.retains = False
+        self.streamer: Streamer | None = None
 
     @property
     def local_experts(self) -> range:
@@ -44,8 +55,76 @@ class ExpertLayer(ABC):
         """Every parameter that stays on the host."""
 
     @abstractmethod
-    def take_over(self) -> None:
-        """Send the experts' forward passes to the engine."""
+    def take_over(self, lora_wrappers: list[nn.Module]) -> None:
+        """Send the experts' forward passes to the engine. Safe to repeat."""
+
+    @abstractmethod
+    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> tuple[Tensor, Tensor]:
+        """The outputs and input gradients of some of this rank's experts, each on so many seeded tokens."""
+
+    def matrix_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots() if not slot.is_adapter and not slot.name.endswith("bias")]
+
+    @property
+    def asked_type(self) -> torch.dtype:
+        slot = self.matrix_slots()[0]
+        return self.asked_types.get(slot, slot.parameter.dtype)
+
+    def stored_as(self) -> set[str]:
+        held = [slot.parameter for slot in self.matrix_slots() if slot.parameter.numel()]
+        return {name_of(content.matrices.format if (content := quantised(p)) else p.dtype) for p in held}
+
+    def widen(self, slot: Slot) -> None:
+        """Give a weight the type in which it was asked for, before it changes."""
+        if held := quantised(parameter := slot.parameter):
+            if held.ranks is None:
+                make_plain(parameter, held.values())
+            else:
+                slot.module._parameters[slot.name] = nn.Parameter(held.values(), parameter.requires_grad)
+        elif slot in self.asked_types:
+            others = {name: None for name in slot.module._parameters if name != slot.name}
+            kept, dtype = dict(slot.module._parameters), self.asked_types.pop(slot)
+            slot.module._parameters.update(others)
+            nn.Module._apply(slot.module, lambda tensor: tensor.to(dtype), recurse=False)  # which keeps its identity
+            slot.module._parameters.update({name: kept[name] for name in others})
+
+    def widen_before_merging(self, wrapper: Any, slots: Iterable[Slot]) -> None:
+        """Most of an adapter's update would be rounded away in a narrower form."""
+        vars(wrapper)["merge"] = functools.partial(self._merge, wrapper, list(slots))
+
+    def _merge(self, wrapper: Any, slots: list[Slot], *args: Any, **kwargs: Any) -> Any:
+        for slot in slots:
+            self.widen(slot)
+        return type(wrapper).merge(wrapper, *args, **kwargs)
+
+    def weight_for_pass(self, slot: Slot) -> Tensor:
+        """It may have been unfrozen since it was stored."""
+        weight = getattr(slot.module, slot.name)
+        if weight.requires_grad and torch.is_grad_enabled() and weight.is_leaf:
+            if held := quantised(weight):
+                raise self.untrainable(held.matrices.format)
+            self.widen(slot)
+        return getattr(slot.module, slot.name)
+
+    def untrainable(self, form: Form) -> ValueError:
+        return ValueError(
+            f"The experts in `{self.name}` are stored as {name_of(form)}, which cannot be trained, but they have "
+            "`requires_grad`. Train adapters on them with PEFT, or freeze them with `requires_grad_(False)`. For full "
+            "fine-tuning, set `kt_expert_weight_format` to bf16."
+        )
+
+    def _trial_size(self, weights: int) -> int:
+        return min(len(self.local_experts), max(1, _TRIAL_WEIGHTS // weights))
+
+    def _try(
+        self, run: Callable[[Tensor], Tensor], shape: tuple[int, ...], dtype: torch.dtype, streamer: Streamer | None
+    ) -> tuple[Tensor, Tensor]:
+        tokens = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
+        with torch.enable_grad():
+            tokens = tokens.to("cpu" if streamer is None else streamer.device).requires_grad_()
+            outputs = run(tokens)
+            (grad,) = torch.autograd.grad(outputs, tokens, outputs.detach())
+        return outputs.detach().cpu(), grad.cpu()
 
     def trains(self) -> bool:
         return any(slot.parameter.requires_grad for slot in self.slots())
@@ -59,10 +138,14 @@ class ExpertLayer(ABC):
                     f"`{self.name}` is already split between ranks. Load the model without `distributed_config` or "
                     "`tp_plan`, and do not shard it yourself: with KT on, `prepare` splits the experts."
                 )
-            if id(tensor) not in known_ids or type(tensor) is not nn.Parameter or tensor.dtype not in _PLAIN_TYPES:
+            if (
+                id(tensor) not in known_ids
+                or type(tensor) not in (nn.Parameter, StandIn)
+                or tensor.dtype not in _PLAIN_TYPES
+            ):
                 raise ValueError(
                     f"The expert engine does not understand `{self.name}.{name}` ({type(tensor).__name__}, "
-                    f"{tensor.dtype}). It runs unquantised linear weights, their biases and LoRA adapters. Load the "
-                    "experts dequantised, move that tensor out of them, or leave this module on the accelerator by "
-                    "naming only the others in `kt_expert_modules`."
+                    f"{tensor.dtype}). It runs linear weights, their biases and LoRA adapters. For a quantised "
+                    "checkpoint, switch KT on before loading it. Otherwise move that tensor out of them, or leave "
+                    "this module on the accelerator by naming only the others in `kt_expert_modules`."
                 )

@@ -13,10 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accelerate_kt.experts.compute import precision_of
+from accelerate_kt.experts.arithmetic import Projection
+from accelerate_kt.experts.compute import precision_of, without_autocast
+from accelerate_kt.experts.contents import local_weights
 from accelerate_kt.experts.exchange import Exchange, holds_float_tensor
-from accelerate_kt.experts.kernel import linear
+from accelerate_kt.experts.kernel import Options, linear
 from accelerate_kt.experts.layer import ExpertLayer, Slot
+from accelerate_kt.experts.retained import Retained
+from accelerate_kt.experts.streaming import Streamer
 
 
 class _Request(NamedTuple):
@@ -29,10 +33,6 @@ def _linears(expert: nn.Module) -> list[tuple[str, Any]]:
     return [(name, part) for name, part in expert.named_modules() if type(part).forward is nn.Linear.forward]
 
 
-def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, module.weight, module.bias)
-
-
 class ListedLayer(ExpertLayer):
     def __init__(self, name: str, module: nn.Module, block: nn.Module) -> None:
         super().__init__(name, module, len(module._modules))
@@ -40,6 +40,7 @@ class ListedLayer(ExpertLayer):
         self._forwards: list[Callable[[Tensor], Tensor]] = []
         self._exchange: Exchange | None = None
         self._needs_grad = False
+        self._streamer: Streamer | None = None  # for the expert that is running
         self.require_understood(
             [*module.named_parameters(), *module.named_buffers()], [slot.parameter for slot in self.slots()]
         )
@@ -52,14 +53,36 @@ class ListedLayer(ExpertLayer):
             for key, _ in part.named_parameters(recurse=False)
         ]
 
-    def take_over(self) -> None:
+    def take_over(self, lora_wrappers: list[nn.Module]) -> None:
+        bases = {slot.module: slot for slot in self.matrix_slots()}
+        for slot in self.slots():
+            if slot.name == "weight":
+                slot.module.forward = functools.partial(self._linear, slot, Retained())
+        for part in self.module.modules():
+            if hasattr(type(part), "merge") and (base := getattr(part, "base_layer", None)) in bases:
+                self.widen_before_merging(part, [bases[base]])
+        if self._forwards:
+            return
         for index, expert in enumerate(self.module.children()):
-            for _, part in _linears(expert):
-                part.forward = functools.partial(_linear_forward, part)
             self._forwards.append(expert.forward)
             expert.forward = functools.partial(self._call, index)
         self.block.register_forward_pre_hook(self._enter_block)
         self.block.register_forward_hook(self._leave_block)
+
+    def _linear(self, slot: Slot, retained: Retained, input: Tensor) -> Tensor:
+        bias: Any = slot.module.bias
+        projection = Projection(local_weights(self.weight_for_pass(slot)), None if bias is None else bias[None])
+        return linear(input, projection, Options(self._streamer, retained if self.retains else None))
+
+    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> tuple[Tensor, Tensor]:
+        held = [slot.parameter.detach() for slot in self.matrix_slots() if slot.expert in self.local_experts]
+        alike = [Projection(local_weights(weight)) for weight in held if weight.shape == held[0].shape]
+
+        def on(inputs: Tensor) -> Tensor:
+            chosen = alike[: self._trial_size(held[0].numel())]
+            return torch.stack([linear(inputs, projection, Options(streamer)) for projection in chosen]).mean(0)
+
+        return self._try(on, (tokens, held[0].shape[1]), dtype, streamer)
 
     @torch.compiler.disable
     def _enter_block(self, block: nn.Module, args: Any) -> None:
@@ -95,9 +118,9 @@ class ListedLayer(ExpertLayer):
         if len(arguments) != 1:
             raise TypeError(f"The expert engine needs each expert in `{self.name}` to be called with its tokens alone.")
         (tokens,) = arguments
-        inputs = tokens.to(precision_of(tokens)).cpu()
         if self.ranks is None:
-            return self._run(expert, inputs).to(tokens.device)
+            return self._run(expert, tokens.to(precision_of(tokens)))
+        inputs = tokens.to(precision_of(tokens)).cpu()
         if self._exchange is None:
             raise RuntimeError(
                 f"An expert in `{self.name}` was called from outside its {type(self.block).__name__}. With experts "
@@ -108,8 +131,14 @@ class ListedLayer(ExpertLayer):
         return self._serve(self._exchange, requests, inputs).to(tokens.device)
 
     def _run(self, expert: int, inputs: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            return self._forwards[expert](inputs).to(inputs.dtype)
+        is_streamed = self.streamer is not None and inputs.shape[:-1].numel() >= max(self.streamer.threshold, 1)
+        self._streamer = self.streamer if is_streamed else None
+        try:
+            placed = inputs.to("cpu" if self._streamer is None else self._streamer.device)
+            with without_autocast(placed):
+                return self._forwards[expert](placed).to(inputs.dtype).to(inputs.device)
+        finally:
+            self._streamer = None
 
     def _serve(self, exchange: Exchange, requests: list[Any], inputs: Tensor | None) -> Tensor:
         """One round. Returns the answer to this rank's own request, which is empty if it made none."""

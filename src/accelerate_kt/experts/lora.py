@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.exchange import Exchange
-from accelerate_kt.experts.kernel import Projection
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.shards import like_shard, local
 
@@ -46,6 +46,7 @@ class StackedLora:
         for wrapper in self._wrappers:
             wrapper._activate_lora = functools.partial(self._activate, wrapper)
             wrapper.get_delta_weight = functools.partial(self._delta_weight, wrapper)
+            self._layer.widen_before_merging(wrapper, [Slot(self._layer.module, wrapper.parameter_name)])
 
     def added_to(self, projection: Projection, name: str, is_transposed: bool, exchange: Exchange | None) -> Projection:
         pairs = []
@@ -55,8 +56,11 @@ class StackedLora:
                 pairs.append((right.mT, left.mT) if is_transposed else (left, right))
         if not pairs:
             return projection
-        lefts, rights = zip(*pairs, strict=True)
-        return projection._replace(lora_a=torch.cat(rights, 1).contiguous(), lora_b=torch.cat(lefts, 2).contiguous())
+        if sum(right.shape[1] for _, right in pairs) % 2:  # the compiled kernel takes bf16 in pairs
+            pairs.append((torch.zeros_like(pairs[0][0][:, :, :1]), torch.zeros_like(pairs[0][1][:, :1])))
+        # Both lie with the rank outermost, so that their rows are long.
+        a, b = torch.cat([right for _, right in pairs], 1), torch.cat([left.mT for left, _ in pairs], 1)
+        return projection._replace(lora_a=a.contiguous(), lora_b=b.contiguous().mT)
 
     @contextmanager
     def _activate(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:

@@ -11,8 +11,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
+from accelerate_kt.experts.contents import as_shard, decoded
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.ranks import Ranks
 
@@ -39,13 +40,14 @@ def split_parameter(parameter: nn.Parameter, owner: int | None, ranks: HostRanks
     if owner is None:
         parts = ranks.parts(len(parameter))
         values = _send_rows(parameter.detach(), parts, ranks)
-        strides = torch.empty(parameter.shape, device="meta").stride()
-        values = DTensor.from_local(values, ranks.mesh, [Shard(0)], shape=parameter.shape, stride=strides)
-        return nn.Parameter(values, parameter.requires_grad)
+        return nn.Parameter(as_shard(values, parameter.shape, ranks), parameter.requires_grad)
     parts = [range(len(parameter) if rank == owner else 0) for rank in range(ranks.size)]
-    owned = nn.Parameter(_send_rows(parameter.detach(), parts, ranks), parameter.requires_grad)
-    setattr(owned, _OWNER, owner)
-    return owned
+    return owned_by(nn.Parameter(_send_rows(parameter.detach(), parts, ranks), parameter.requires_grad), owner)
+
+
+def owned_by(parameter: nn.Parameter, owner: int | None) -> nn.Parameter:
+    setattr(parameter, _OWNER, owner)
+    return parameter
 
 
 def _send_rows(whole: Tensor, parts: list[range], ranks: HostRanks) -> Tensor:
@@ -105,7 +107,7 @@ def each_on_main(held: Mapping[Any, Any], ranks: Ranks) -> Iterator[tuple[list[A
     for key, value in held.items():
         keys_by_value[id(value)].append(key)
     for keys in keys_by_value.values():
-        whole: Any = held[keys[0]]
+        whole: Any = decoded(held[keys[0]])
         if isinstance(whole, DTensor):  # FSDP2 may have offloaded it from its mesh's device
             whole = _gathered(cast(DTensor, whole.detach().to(whole.device_mesh.device_type)))
         if ranks.rank == 0:
@@ -116,7 +118,7 @@ def each_on_main(held: Mapping[Any, Any], ranks: Ranks) -> Iterator[tuple[list[A
         for key in [key for key in keys_by_rank[rank] if key not in known]:
             known.add(key)
             if ranks.rank == rank:
-                dist.send_object_list([held[key]], 0, group=ranks.group)
+                dist.send_object_list([decoded(held[key])], 0, group=ranks.group)
             elif ranks.rank == 0:
                 box: list[Any] = [None]
                 dist.recv_object_list(box, rank, group=ranks.group)

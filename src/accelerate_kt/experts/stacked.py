@@ -1,5 +1,6 @@
 """Experts stacked in 3-D weights, as in Transformers."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -7,13 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from accelerate_kt.experts.compute import precision_of
+from accelerate_kt.experts.arithmetic import Projection
+from accelerate_kt.experts.compute import precision_of, without_autocast
+from accelerate_kt.experts.contents import local_weights, quantised
 from accelerate_kt.experts.exchange import Exchange
 from accelerate_kt.experts.formula import DOWN, combine, infer_formula
-from accelerate_kt.experts.kernel import Projection, run_experts
+from accelerate_kt.experts.kernel import Options, run_experts
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.lora import StackedLora
+from accelerate_kt.experts.retained import Retained
 from accelerate_kt.experts.shards import local
+from accelerate_kt.experts.streaming import Streamer
 
 
 class StackedLayer(ExpertLayer):
@@ -32,13 +37,27 @@ class StackedLayer(ExpertLayer):
         self._lora = StackedLora(self, lora_wrappers)
         self._formula = infer_formula(name, module, up)
         self._signature = inspect.signature(module.forward)
+        self._retained = Retained()
 
     def slots(self) -> list[Slot]:
         return self._weights + self._lora.slots()
 
-    def take_over(self) -> None:
+    def take_over(self, lora_wrappers: list[nn.Module]) -> None:
         self.module.forward = self.forward
+        self._lora = StackedLora(self, lora_wrappers)
         self._lora.take_over()
+
+    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> tuple[Tensor, Tensor]:
+        stacks = [local_weights(getattr(self.module, name).detach()) for name in (self._up, DOWN)]
+        up, down = (self._formula.projection(stack, None) for stack in stacks)
+        experts = self._trial_size(sum(stack.shape[1:].numel() for stack in stacks))
+        choices = torch.arange(experts, device="cpu").expand(tokens, -1)
+        run = functools.partial(run_experts, up=up, activation=self._formula.activation_of(self.module), down=down)
+
+        def on(inputs: Tensor) -> Tensor:
+            return run(inputs, choices, inputs.new_ones(choices.shape) / experts, options=Options(streamer))
+
+        return self._try(on, (tokens, up.weight.shape[2]), dtype, streamer)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -50,18 +69,19 @@ class StackedLayer(ExpertLayer):
             )
         states, choices, weights = call.args
         tokens, choices, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (states, choices, weights))
-        return combine(self.module, self._run_on_host, tokens, choices, weights).reshape(states.shape)
+        return combine(self.module, self._run, tokens, choices, weights).reshape(states.shape)
 
-    def _run_on_host(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if choices.shape != weights.shape or len(choices) != len(tokens):
             raise ValueError(
                 f"`{self.name}` got {len(tokens)} tokens with expert indices {tuple(choices.shape)} and routing "
                 f"weights {tuple(weights.shape)}. Pass one weight for each index, and one row of each for each token."
             )
         run = self._run_local if self.ranks is None else self._run_split
-        inputs = tokens.to(precision_of(tokens)).cpu()
-        with torch.autocast("cpu", enabled=False):
-            result = run(inputs, choices.cpu().long(), weights.cpu())
+        place = "cpu" if self.streamer is None else self.streamer.device
+        inputs = tokens.to(precision_of(tokens)).to(place)
+        with without_autocast(inputs):
+            result = run(inputs, choices.cpu().long(), weights.to(place))
         return result.to(tokens.device).to(tokens.dtype)
 
     def _run_split(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -70,22 +90,25 @@ class StackedLayer(ExpertLayer):
         parts = self.ranks.parts(self.num_experts)
         rows_by_rank = [((choices >= p.start) & (choices < p.stop)).any(1).nonzero().flatten() for p in parts]
         rows, sent = torch.cat(rows_by_rank), [len(rows) for rows in rows_by_rank]
-        exchange = Exchange(self.ranks, self.name)
+        exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
         needs_grad = tokens.requires_grad or weights.requires_grad or self.trains()
         received = [counts[self.ranks.rank] for counts in exchange.agree(sent, needs_grad)]
-        tokens_here, choices_here, weights_here = (
-            exchange.to_experts(tensor.index_select(0, rows), sent, received) for tensor in (tokens, choices, weights)
+        choices_here, rows = exchange.send(choices.index_select(0, rows), sent, received), rows.to(tokens.device)
+        tokens_here, weights_here = (
+            exchange.to_experts(tensor.index_select(0, rows), sent, received) for tensor in (tokens, weights)
         )
         sums = self._run_local(tokens_here, choices_here - self.local_experts.start, weights_here, exchange)
         return torch.zeros_like(tokens).index_add(0, rows, exchange.from_experts(sums, received, sent))
 
     def _run_local(self, tokens: Tensor, choices: Tensor, weights: Tensor, exchange: Exchange | None = None) -> Tensor:
         up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
-        return run_experts(tokens, choices, weights, up, self._formula.activation_of(self.module), down)
+        options = Options(self.streamer, self._retained if self.retains else None)
+        return run_experts(tokens, choices, weights, up, self._formula.activation_of(self.module), down, options)
 
     def _projection(self, name: str, exchange: Exchange | None) -> Projection:
-        weight, bias = getattr(self.module, name), getattr(self.module, f"{name}_bias", None)
-        if isinstance(weight, DTensor) != (exchange is not None):
+        weight, bias = self.weight_for_pass(Slot(self.module, name)), getattr(self.module, f"{name}_bias", None)
+        is_split = isinstance(weight, DTensor) or getattr(quantised(weight), "ranks", None) is not None
+        if is_split != (exchange is not None):
             raise RuntimeError(f"`{self.name}.{name}` was replaced after `prepare`. Change the model before `prepare`.")
-        projection = self._formula.projection(local(weight), None if bias is None else local(bias))
+        projection = self._formula.projection(local_weights(weight), None if bias is None else local(bias))
         return self._lora.added_to(projection, name, self._formula.is_transposed, exchange)

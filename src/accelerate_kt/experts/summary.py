@@ -18,6 +18,8 @@ class ExpertSummary:
         local_experts: How many of them this rank holds.
         host_bytes: The size of this rank's expert weights and adapters.
         mode: `full` if any expert weight trains, `lora` if only their adapters do, else `frozen`.
+        weight_format: How their weights are stored, such as `bf16` or `int4`.
+        stream_threshold: An expert with at least this many tokens is streamed to the GPU. None if none ever is.
     """
 
     expert_layers: int
@@ -25,14 +27,21 @@ class ExpertSummary:
     local_experts: int
     host_bytes: int
     mode: str
+    weight_format: str = ""
+    stream_threshold: int | None = None
 
     def __str__(self) -> str:
         if not self.expert_layers:
             return "no experts run on the host"
         training = {"frozen": "The experts are frozen", "lora": "Their adapters train", "full": "Their weights train"}
+        place = {None: "run on the CPU", 0: "are streamed to the GPU"}.get(
+            self.stream_threshold,
+            f"run on the CPU, but an expert with {self.stream_threshold} tokens or more is streamed",
+        )
         return (
-            f"{self.expert_layers} expert layers run on the CPU. This rank holds {self.local_experts} of their "
-            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB of host memory. {training[self.mode]}."
+            f"{self.expert_layers} expert layers {place}. This rank holds {self.local_experts} of their "
+            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB of host memory, as {self.weight_format}. "
+            f"{training[self.mode]}."
         )
 
 
@@ -47,8 +56,12 @@ def describe(model: nn.Module) -> ExpertSummary:
         local_experts=sum(len(layer.local_experts) for layer in layers),
         host_bytes=_local_bytes(parameters),
         mode="frozen" if not trainable else "lora" if all(slot.is_adapter for slot in trainable) else "full",
+        weight_format=" and ".join(sorted({name for layer in layers for name in layer.stored_as()})),
+        stream_threshold=next((int(layer.streamer.threshold) for layer in layers if layer.streamer), None),
     )
 
 
 def _local_bytes(parameters: Iterable[nn.Parameter]) -> int:
-    return sum((p.to_local() if hasattr(p, "to_local") else p).nbytes for p in parameters)
+    from accelerate_kt.experts.contents import local_weights, unread  # which loads parts of torch that take a second
+
+    return sum(local_weights(parameter.detach()).nbytes for parameter in parameters if not unread(parameter))

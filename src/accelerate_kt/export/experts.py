@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from accelerate_kt.export.layout import Layout
 from accelerate_kt.export.lora import Lora
+from accelerate_kt.loading.layout import Layout
 
 ROLES = ("gate_proj", "up_proj", "down_proj")
 SPELLINGS = (ROLES, ("w1", "w3", "w2"))

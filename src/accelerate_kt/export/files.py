@@ -4,10 +4,10 @@ import functools
 import json
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,19 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from accelerate_kt.fsdp2.storage import map_weights_file
-
-
-class Stored(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    read: Callable[[], Tensor]  # do not write into the result
-
-    @property
-    def nbytes(self) -> int:
-        return self.shape.numel() * self.dtype.itemsize
-
-
-Tensors = dict[str, Stored]
+from accelerate_kt.loading.tensors import Stored, Tensors
 
 
 def held(tensor: Tensor) -> Stored:

@@ -14,11 +14,12 @@ from transformers.core_model_loading import dot_natural_key
 
 from accelerate_kt.export.base import sections
 from accelerate_kt.export.companions import copy_companions, trained_config
-from accelerate_kt.export.files import Stored, Tensors, write_json
-from accelerate_kt.export.layout import Layout, Part
+from accelerate_kt.export.files import write_json
 from accelerate_kt.export.lora import Lora
 from accelerate_kt.export.outline import AsStored
 from accelerate_kt.export.update import Update
+from accelerate_kt.loading.layout import Layout, Part
+from accelerate_kt.loading.tensors import Stored, Tensors
 from accelerate_kt.log import announce
 from accelerate_kt.weight_files import SAFE
 

@@ -5,10 +5,10 @@ from torch import nn
 from tqdm import tqdm
 
 from accelerate_kt.digest import digest_of, local_parts
-from accelerate_kt.export.layout import Layout
-from accelerate_kt.export.messages import OTHER_BASE, some_of
+from accelerate_kt.export.messages import MERGE_IN_PEFT, OTHER_BASE, some_of
 from accelerate_kt.export.outline import outline_for
 from accelerate_kt.export.source import Source
+from accelerate_kt.loading.layout import Layout
 from accelerate_kt.log import announce
 from accelerate_kt.names import plain_name
 
@@ -16,7 +16,7 @@ from accelerate_kt.names import plain_name
 def require_same_base(source: Source, layout: Layout) -> None:
     digests = {plain_name(key): digest for key, digest in source.left_out.items() if ".original_module." not in key}
     if not all(map(layout.keys_of, digests)):
-        layout = Layout(layout.base, outline_for(layout.base, dict.fromkeys(digests)))
+        layout = Layout(layout.base, outline_for(layout.base, dict.fromkeys(digests)), MERGE_IN_PEFT)
     names = tqdm(digests, "Checking the base", unit="tensor", leave=False, delay=1)
     differing = [name for name in names if not _has_digest(layout, name, digests[name])]
     if differing and len(differing) < len(digests) and set(differing) == _quantisable(layout) & digests.keys():

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from accelerate_kt.export.adapter import adapter_config, require_unchanged, save_adapter
 from accelerate_kt.export.experts import ROLES, SPELLINGS, Listed, Stacked, experts_by_layer
-from accelerate_kt.export.layout import Layout
 from accelerate_kt.export.lora import Lora
 from accelerate_kt.export.servers import Server
 from accelerate_kt.export.update import Update
+from accelerate_kt.loading.layout import Layout
 
 _BLOCK = re.compile(r"((model\.|language_model\.){1,3}layers\.\d+\.\w+)\..+")  # of the language model, and no other
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from accelerate_kt.checkpoints import folders, manifest
 from accelerate_kt.export import earlier_stack
-from accelerate_kt.export.files import Tensors, mapped, read_json, tensors_in
+from accelerate_kt.export.files import mapped, read_json, tensors_in
+from accelerate_kt.loading.tensors import Tensors
 from accelerate_kt.log import announce
 from accelerate_kt.names import printed_name
 from accelerate_kt.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, SAFE, TRAINED_WEIGHTS, fsdp_files

@@ -10,14 +10,14 @@ from tqdm import tqdm
 from accelerate_kt.export import earlier_stack
 from accelerate_kt.export.base import Base
 from accelerate_kt.export.experts import experts_by_layer
-from accelerate_kt.export.files import Tensors
-from accelerate_kt.export.layout import Layout
 from accelerate_kt.export.lora import Lora
-from accelerate_kt.export.messages import OTHER_BASE, some_of
+from accelerate_kt.export.messages import MERGE_IN_PEFT, OTHER_BASE, some_of
 from accelerate_kt.export.outline import outline_for
 from accelerate_kt.export.same_base import require_same_base
 from accelerate_kt.export.sites import require_plain_lora, sites_of
 from accelerate_kt.export.source import Source
+from accelerate_kt.loading.layout import Layout
+from accelerate_kt.loading.tensors import Tensors
 from accelerate_kt.log import announce
 from accelerate_kt.names import parameters_by_name, plain_name
 
@@ -39,7 +39,7 @@ def read_update(source: Source, base: Base) -> Update:
     if source.adapter is not None:
         require_plain_lora(source.adapter)
     shapes = {key: stored.shape for key, stored in source.tensors.items()}
-    update = Update(source, Layout(base, outline_for(base, shapes, source.is_as_stored)))
+    update = Update(source, Layout(base, outline_for(base, shapes, source.is_as_stored), MERGE_IN_PEFT))
     rest = dict(source.tensors)
     if source.adapter is not None:
         _take_adapter(update, rest, source.adapter)

@@ -1,1 +1,1 @@
-"""Private: the formats in which publishers store quantised weights."""
+"""Private: the formats in which quantised weights are stored."""

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_kt.formats.format import Format, Shape, require_scales, require_settings
+from accelerate_kt.formats.format import Published, Shape, require_scales, require_settings
+from accelerate_kt.formats.matrices import Matrices
 
 
-class BlockFp8(Format):
+class BlockFp8(Published):
+    name = element = "fp8"
     suffixes = ("", "_scale_inv")  # which multiplies, despite its name
     dtypes = (torch.float8_e4m3fn,)
 
@@ -19,18 +21,17 @@ class BlockFp8(Format):
         if len(block := settings.get("weight_block_size") or []) != 2:
             raise ValueError("it has no `weight_block_size`, and only FP8 in blocks can be read")
         self._height, self._width = block
+        self.bytes_per_weight = 1 + 4 / (self._height * self._width)
 
     def shape(self, packed: Shape) -> Shape:
         return packed
 
-    def decode(self, *stored: Tensor) -> Tensor:
+    def matrices(self, *stored: Tensor) -> Matrices:
         weight, scales = stored
         *stack, rows, columns = weight.shape
         grid = (*stack, math.ceil(rows / self._height), math.ceil(columns / self._width))
         require_scales(scales, grid, scales.is_floating_point())
-        decoded = torch.empty(weight.shape, dtype=torch.bfloat16)
-        for index, top in enumerate(range(0, rows, self._height)):  # in bands, so that no whole copy is in fp32
-            band = slice(top, top + self._height)
-            factors = scales[..., index, None, :].float().repeat_interleave(self._width, -1)[..., :columns]
-            decoded[..., band, :] = weight[..., band, :].float() * factors
-        return decoded
+        return Matrices(self, weight.view(torch.uint8), scales, columns, self._height, self._width)
+
+    def numbers(self, values: Tensor) -> Tensor:
+        return values.view(torch.float8_e4m3fn).float()

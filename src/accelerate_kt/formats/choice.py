@@ -1,21 +1,24 @@
-"""The format that a model's `quantization_config` names."""
+"""The format that a model's `quantization_config` or the user names."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from accelerate_kt.formats.block_fp8 import BlockFp8
-from accelerate_kt.formats.format import Format
+from accelerate_kt.formats.format import Encodable, Published
+from accelerate_kt.formats.int4 import Int4
+from accelerate_kt.formats.int8 import Int8
 from accelerate_kt.formats.mxfp4 import Mxfp4
 from accelerate_kt.formats.packed_int4 import PackedInt4
 
-_BY_METHOD: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+ENCODABLE: dict[str, Encodable] = {kind.name: kind for kind in (Int8(), Int4())}
+_BY_METHOD: dict[str, Callable[[Mapping[str, Any]], Published]] = {
     "fp8": BlockFp8,
     "mxfp4": Mxfp4,
     "compressed-tensors": PackedInt4,
 }
 
 
-def format_of(settings: Mapping[str, Any]) -> Format:
+def format_of(settings: Mapping[str, Any]) -> Published:
     """Raises a `ValueError` whose text is a clause, for the caller to say which model it is about."""
     if (method := settings.get("quant_method", "")) not in _BY_METHOD:
         raise ValueError(f"its method is `{method}`, and only these can be read: {', '.join(_BY_METHOD)}")

@@ -6,29 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_kt.formats.format import Format, Shape, require_scales
+from accelerate_kt.formats.format import Published, Shape, nibbles, require_scales
+from accelerate_kt.formats.matrices import Matrices
 
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of the low three bits; the fourth is the sign
 _EXPONENT_BIAS = 127
 
 
-class Mxfp4(Format):
+class Mxfp4(Published):
+    name, element, bytes_per_weight = "mxfp4", "fp4", 1 / 2 + 1 / 32
     suffixes = ("_blocks", "_scales")
     dtypes = (torch.uint8,)
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        values = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
-        self._pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, with the low half first
+        pass
 
     def shape(self, packed: Shape) -> Shape:
         experts, outputs, blocks, block_bytes = packed
         return experts, blocks * block_bytes * 2, outputs
 
-    def decode(self, *stored: Tensor) -> Tensor:
+    def matrices(self, *stored: Tensor) -> Matrices:
         blocks, scales = stored
         require_scales(scales, blocks.shape[:-1], scales.dtype == torch.uint8)
-        decoded = torch.empty(tuple(self.shape(blocks.shape)), dtype=torch.bfloat16)
-        for expert, matrix in enumerate(decoded):
-            factors = torch.exp2(scales[expert, ..., None].float() - _EXPONENT_BIAS)
-            matrix.copy_((self._pairs[blocks[expert].int()].flatten(2) * factors).flatten(1).T)
-        return decoded
+        return Matrices(self, blocks.flatten(-2), scales, self.shape(blocks.shape)[1], 1, 2 * blocks.shape[-1]).mT
+
+    def numbers(self, values: Tensor) -> Tensor:
+        """The low three bits count through 0, 0.5, 1, 1.5, 2, 3, 4 and 6. The fourth is the sign."""
+        codes = nibbles(values)
+        # Moved to the end of an fp16's exponent, the three bits give those numbers times 2**-14.
+        halves = torch.stack([torch.zeros_like(codes), (codes & 7) << 1 | (codes & 8) << 4], -1).flatten(-2)
+        return halves.view(torch.float16).float().mul_(2.0**14)
+
+    def factors(self, scales: Tensor) -> Tensor:
+        return torch.exp2(scales.float() - _EXPONENT_BIAS)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_kt.formats.format import Format, Shape, require_scales, require_settings
+from accelerate_kt.formats.format import Published, Shape, require_scales, require_settings
+from accelerate_kt.formats.int4 import Int4
+from accelerate_kt.formats.matrices import Matrices
 
-_ZERO = 8  # values are shifted, and not in two's complement
 
-
-class PackedInt4(Format):
+class PackedInt4(Int4, Published):
     suffixes = ("_packed", "_scale", "_shape")
     dtypes = (torch.int32,)
 
@@ -26,17 +26,16 @@ class PackedInt4(Format):
         if len(sizes := {s["group_size"] if s["strategy"] == "group" else None for s in schemes}) != 1:
             raise ValueError("its `config_groups` do not have one `group_size`")
         (self._group_size,) = sizes
+        self.bytes_per_weight = 1 / 2 + 2 / (self._group_size or math.inf)
 
     def shape(self, packed: Shape) -> Shape:
         return *packed[:-1], packed[-1] * 8
 
-    def decode(self, *stored: Tensor) -> Tensor:
+    def matrices(self, *stored: Tensor) -> Matrices:
         packed, scales, recorded = stored
         *rows, columns = self.shape(packed.shape)
         if recorded.tolist() != [*rows, columns]:
             raise ValueError(f"its shape is {recorded.tolist()}, but {[*rows, columns]} values are packed")
         group_size = self._group_size or columns
         require_scales(scales, (*rows, math.ceil(columns / group_size)), scales.is_floating_point())
-        octets = packed.contiguous().view(torch.uint8)
-        values = torch.stack([octets & 15, octets >> 4], -1).flatten(-2).float().sub_(_ZERO)
-        return values.mul_(scales.repeat_interleave(group_size, -1)[..., :columns]).bfloat16()
+        return Matrices(self, packed.contiguous().view(torch.uint8), scales, columns, 1, group_size)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accelerate_kt.experts.ranks import host_ranks
-from accelerate_kt.experts.registry import has_split_experts
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.experts.shards import each_on_main, fill_from_main, owner_of
 from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
@@ -88,6 +88,7 @@ def model_loader(
         for name, value in entries.items()
         if name in saved or not (name in optional or id(value) in found_once)
     }
+    entries = _widened(model, entries)
     extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor) or is_scale_header(name)}
     tensors = {
         name: value
@@ -111,6 +112,17 @@ def model_loader(
         return set_model_state_dict(model, loaded, options=StateDictOptions(strict=False))
 
     return load
+
+
+def _widened(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
+    """Frozen experts that a checkpoint holds may have been trained, so loading must not round them."""
+    loaded, wider = {id(value) for value in entries.values()}, {}
+    for layer in hosted_layers(model):
+        for slot in layer.matrix_slots():
+            if (key := id(slot.parameter)) in loaded:
+                layer.widen(slot)
+                wider[key] = slot.parameter
+    return {name: wider.get(id(value), value) for name, value in entries.items()}
 
 
 @torch.no_grad()

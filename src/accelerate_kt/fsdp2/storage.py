@@ -15,7 +15,9 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.utils._pytree import tree_map_only
 
+from accelerate_kt.experts.contents import decoded
 from accelerate_kt.experts.shards import each_on_main, fill_from_main
 from accelerate_kt.fsdp2.piecewise import outline_of, write_piecewise
 from accelerate_kt.ranks import Ranks
@@ -103,7 +105,11 @@ class ShardedFolder:
     def write(self, held: dict[str, Any]) -> None:
         with self._ordinary_errors():
             writer = dcp.FileSystemWriter(self.path)
-            dcp.save({self._root: held}, storage_writer=writer, process_group=self._ranks.group)
+            dcp.save(
+                {self._root: tree_map_only(Tensor, decoded, held)},
+                storage_writer=writer,
+                process_group=self._ranks.group,
+            )
 
     def open(self) -> dict[KeyPath, Spec | None]:
         with self._ranks.failing_together():

@@ -79,7 +79,8 @@ def apply(patches: Iterable[Patch], *, aliases_in: str) -> None:
     replaced = {}
     for (owner, name), new in built.items():
         old = getattr(owner, name, None)
-        setattr(owner, name, new)
+        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        setattr(owner, name, staticmethod(new) if is_static else new)
         if isinstance(owner, ModuleType) and (owner, name) not in added:
             replaced[id(old)] = (old, new)  # holding `old` keeps its id from being reused
     for module_name, module in list(sys.modules.items()):

@@ -1,7 +1,7 @@
-"""Where each value of a model's parameters lies in the base's files.
+"""Where each value of a model's parameters lies in a checkpoint's files.
 
 Transformers renames, stacks, joins and permutes tensors as it loads them. Its own conversions are run here on
-positions in place of values, so whatever it would do at loading, the merge puts each value where it will be looked for.
+positions in place of values, so whatever it would do at loading, each value is found, or put, in the same place.
 """
 
 import copy
@@ -18,9 +18,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-
-from accelerate_kt.export.base import Base
-from accelerate_kt.export.messages import MERGE_IN_PEFT
 
 _CHUNK = 2**20  # values; few enough to stay in the cache
 Rows = slice | EllipsisType
@@ -52,8 +49,9 @@ class _Group:
 
 
 class Layout:
-    def __init__(self, base: Base, model: nn.Module) -> None:
-        self.base, self.model = base, model
+    def __init__(self, base: Any, model: nn.Module, remedy: str = "", transforms: Any = None) -> None:
+        """`base` has a `name` and `tensors`. `remedy` ends the error for a conversion that cannot be followed."""
+        self.base, self.model, self._remedy = base, model, remedy
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self.keys: dict[str, list[str]] = defaultdict(list)  # by parameter
         self.ties: dict[int, list[str]] = {}  # the names of each parameter
@@ -61,7 +59,8 @@ class Layout:
             self.ties.setdefault(id(value), []).append(name)
         self._renamed: dict[str, str] = {}
         self._groups: dict[str, _Group] = {}
-        transforms = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+        if transforms is None:
+            transforms = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -78,7 +77,8 @@ class Layout:
             for parameter in self.parameters_in(key):
                 self.keys[parameter].append(key)
         self.keys = dict(self.keys)
-        self._traced = functools.lru_cache(2)(self._trace)
+        self._traced = functools.lru_cache(2)(self._trace_once)
+        self._by_expert: dict[Any, tuple[_Group, dict[str, list[Part]]]] = {}
 
     def parameters_in(self, key: str) -> list[str]:
         """None, if the model does not load this tensor."""
@@ -100,7 +100,7 @@ class Layout:
         if (group := self._groups.get(key)) is None:
             for name in self.parameters_in(key):
                 shape = self.state[name].shape
-                self._require_shape(name, self.base.tensors[key].shape, shape)
+                self.require_shape(name, self.base.tensors[key].shape, shape)
                 step = max(_CHUNK // max(shape[1:].numel(), 1), 1)
                 for rows in [slice(top, top + step) for top in range(0, shape[0], step)] if shape else [...]:
                     yield Part(name, rows, rows)
@@ -119,7 +119,7 @@ class Layout:
         """As the model would load it."""
         keys = self.keys_of(parameter)
         if key := self.stored_name(parameter):
-            self._require_shape(parameter, self.base.tensors[key].shape, self.state[parameter].shape)
+            self.require_shape(parameter, self.base.tensors[key].shape, self.state[parameter].shape)
             return self.base.tensors[key].read()
         value = torch.empty(self.state[parameter].shape, dtype=self.base.tensors[keys[0]].dtype)
         for key in keys:
@@ -142,6 +142,21 @@ class Layout:
         }
         return len(counts | {shape[0] for shape in shapes}) == 1
 
+    def _trace_once(self, group: _Group) -> dict[str, list[Part]]:
+        """Layers of experts that are converted alike share one trace."""
+        if not self._is_by_expert(group):
+            return self._trace(group)
+        stored = [(pattern, self.base.tensors[keys[0]].shape) for pattern, keys in group.keys.items()]
+        kind = id(group.converter), *stored, *(self.state[name].shape for name in group.parameters)
+        if kind not in self._by_expert:
+            self._by_expert[kind] = group, self._trace(group)
+        first, traced = self._by_expert[kind]
+        names = dict(zip(first.parameters, group.parameters, strict=True))
+        return {
+            keys[0]: [part._replace(parameter=names[part.parameter]) for part in traced[first.keys[pattern][0]]]
+            for pattern, keys in group.keys.items()
+        }
+
     def _trace(self, group: _Group) -> dict[str, list[Part]]:
         rows: Rows = slice(1) if self._is_by_expert(group) else ...
         converter, spans, count = copy.deepcopy(group.converter), {}, 0
@@ -161,24 +176,24 @@ class Layout:
             origins = results[name][0] if isinstance(results.get(name), list) else results.get(name)
             if origins is None or origins.dtype != torch.int64 or torch.bincount(origins.flatten()).max() > 1:
                 raise self._untraceable(group)
-            self._require_shape(name, origins.shape, self.state[name][rows].shape)
+            self.require_shape(name, origins.shape, self.state[name][rows].shape)
             origins = origins.flatten()
             for key, span in spans.items():
                 if len(found := torch.nonzero((origins >= span.start) & (origins < span.stop)).flatten()):
                     parts[key].append(Part(name, ..., ..., _as_slice(found), _as_slice(origins[found] - span.start)))
         return parts
 
-    def _require_shape(self, name: str, stored: torch.Size, wanted: torch.Size) -> None:
+    def require_shape(self, name: str, stored: torch.Size, wanted: torch.Size) -> None:
         if stored != wanted:
             raise ValueError(
                 f"The files of {self.base.name} give `{name}` the shape {list(stored)}, and its config.json gives it "
-                f"{list(wanted)}. Give a --base that Transformers can load."
+                f"{list(wanted)}. Give a model that Transformers can load."
             )
 
     def _untraceable(self, group: _Group) -> ValueError:
         return ValueError(
             f"Transformers builds `{group.name}` from the files of {self.base.name} in a way that cannot be undone "
-            f"here. {MERGE_IN_PEFT}"
+            f"here. {self._remedy}"
         )
 
 

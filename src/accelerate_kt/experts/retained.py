@@ -1,0 +1,79 @@
+"""Keeping the experts' result from a checkpointed forward pass, for when that pass is replayed.
+
+Several passes can wait for their backward pass, and a replay need not repeat its inputs. So a result is found by the
+values that it was computed from, and one that is not found is computed again.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accelerate_kt.formats.matrices import Weights
+
+_WAITING = 8  # passes under reentrant checkpointing, which has no graph yet that could own their results
+
+
+class _Pass:
+    def __init__(self, inputs: Sequence[Tensor], weights: Sequence[Weights]) -> None:
+        self.inputs = [tensor.detach().to("cpu", copy=True) for tensor in inputs]
+        self.weights = [(w.data_ptr(), w._version) if isinstance(w, Tensor) else w.values.data_ptr() for w in weights]
+        self.outputs: list[Tensor] = []
+
+    def is_like(self, other: "_Pass") -> bool:
+        is_alike = self.weights == other.weights and [t.dtype for t in self.inputs] == [t.dtype for t in other.inputs]
+        return is_alike and all(map(torch.equal, self.inputs, other.inputs))
+
+
+class Retained:
+    """For one layer."""
+
+    def __init__(self) -> None:
+        self._in_graphs: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._waiting: deque[_Pass] = deque(maxlen=_WAITING)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def recall_for(self, inputs: Sequence[Tensor], weights: Sequence[Weights]) -> Callable[..., list[Tensor]]:
+        """Call it outside the autograd function. Inside, `recall(ctx, compute)` then gives what `compute` would."""
+        is_replay = torch._C._current_graph_task_id() != -1
+        has_graph = torch.is_grad_enabled() and _has_saving_hooks()
+        # Only an autograd function's forward pass, such as reentrant checkpointing's, switches both modes off.
+        is_reentrant = not (
+            torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        )
+
+        def recall(ctx: Any, compute: Callable[..., list[Tensor]]) -> list[Tensor]:
+            if not (is_replay or has_graph or is_reentrant):
+                return compute()
+            this = _Pass(inputs, weights)
+            if is_replay:
+                return self._take(this) or compute()
+            result, *others = compute()
+            this.outputs = [result.to("cpu", copy=True), *others]
+            if is_reentrant:
+                self._waiting.append(this)
+            else:
+                ctx.retained = this
+                self._in_graphs.add(this)
+            return [result, *(tensor.detach() for tensor in others)]
+
+        return recall
+
+    def _take(self, wanted: _Pass) -> list[Tensor] | None:
+        for passes in (self._in_graphs, self._waiting):
+            if found := next((each for each in passes if each.is_like(wanted)), None):
+                passes.remove(found)
+                outputs, found.outputs, found.inputs = found.outputs, [], []
+                return outputs
+        return None
+
+
+def _has_saving_hooks() -> bool:
+    """Checkpointing that is not reentrant sets them. Before torch 2.8, that cannot be seen."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(True) is not None

@@ -1,0 +1,80 @@
+// Reading part of a stored row in the compute type.
+#pragma once
+#include <algorithm>
+#include <type_traits>
+
+#include "vectors.h"
+
+// In the order of `compiled._ELEMENTS`.
+enum Element : int64_t { FP32, BF16, FP16, INT8, FP8, INT4, FP4, EXPONENT };
+constexpr int BITS[] = {32, 16, 16, 8, 8, 4, 4, 8};
+
+// One matrix for each expert. Strides are in bytes. A scale covers `height` rows and `width` columns.
+struct Stack {
+  const char *values, *scales;
+  int64_t element, scale_element, rows, columns, stride, row_stride, scale_stride, scale_row_stride, height, width;
+
+  const char *at(int64_t expert, int64_t row, int64_t column) const {
+    return values + expert * stride + row * row_stride + column * BITS[element] / 8;
+  }
+};
+
+template <Element E> inline Floats numbers(const char *p) {
+  if constexpr (E == FP32) return load<Floats>(p);
+  if constexpr (E == BF16) return (Floats)(from_halves(p) << 16);
+  if constexpr (E == FP16) return from_fp16(p);
+  if constexpr (E == INT8) return __builtin_convertvector(from_bytes(p), Floats);
+  if constexpr (E == INT4) return __builtin_convertvector(from_nibbles(p) - 8, Floats);
+  if constexpr (E == FP4) {
+    Words code = from_nibbles(p), size = code & 7;
+    return (Floats)(((size > 0) & 0x3f000000) + ((size > 1) & size << 22) | (code & 8) << 28);
+  }
+  if constexpr (E == FP8) {
+    Words code = from_bytes(p), size = code & 127, is_tiny = size < 8;
+    Words tiny = (Words)(__builtin_convertvector(size, Floats) * 0x1p-9f), normal = (size << 20) + (120 << 23);
+    return (Floats)((is_tiny & tiny) | (~is_tiny & normal) | ((size == 127) & 0x7fc00000) | (code & INT32_MIN));
+  }
+}
+
+inline float scale_at(const char *row, int64_t element, int64_t index) {
+  if (element == FP32) return load<float>(row + 4 * index);
+  if (element == FP16) return _cvtsh_ss(load<uint16_t>(row + 2 * index));
+  uint32_t bits = element == BF16 ? uint32_t(load<uint16_t>(row + 2 * index)) << 16
+                                  : std::max(uint32_t(uint8_t(row[index])) << 23, 1u << 22);
+  return load<float>(&bits);
+}
+
+template <Element E, class T>
+void decode_as(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, T *__restrict to) {
+  const char *from = stack.at(expert, row, first), *scales = stack.scales;
+  const int64_t scale_element = stack.scale_element, width = E >= INT8 ? stack.width : INT32_MAX;
+  if (E >= INT8) scales += expert * stack.scale_stride + row / stack.height * stack.scale_row_stride;
+  for (int64_t block = first / width, done = 0; done < count; block++) {
+    const float scale = E >= INT8 ? scale_at(scales, scale_element, block) : 1;
+    auto convert = [&](const char *p) {
+      Floats values = E >= INT8 ? numbers<E>(p) * scale : numbers<E>(p);
+      // compressed-tensors multiplies in the type of its scales.
+      put(to + done, E == INT4 && sizeof(T) == 4 && scale_element == BF16 ? (Floats)rounded(values) : values);
+    };
+    const int64_t end = std::min(count, (block + 1) * width - first);
+    for (; done + LANES <= end; done += LANES, from += LANES * BITS[E] / 8) convert(from);
+    if (done < end) {  // the end of the row, past which nothing may be read
+      char rest[4 * LANES] = {};
+      memcpy(rest, from, ((end - done) * BITS[E] + 7) / 8);
+      convert(rest);
+      done = end;
+    }
+  }
+}
+
+// `count` values of a row, then zeros up to `padded`, which is a multiple of LANES. Rows past the last are zeros.
+template <class T>
+const T *read_row(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, int64_t padded, T *room) {
+  if (row >= stack.rows) count = 0;
+  if (count == padded && stack.element == (sizeof(T) == 4 ? FP32 : BF16)) return (const T *)stack.at(expert, row, first);
+  constexpr decltype(&decode_as<FP32, T>) decoders[] = {decode_as<FP32, T>, decode_as<BF16, T>, decode_as<FP16, T>,
+      decode_as<INT8, T>, decode_as<FP8, T>, decode_as<INT4, T>, decode_as<FP4, T>};
+  if (count) decoders[stack.element](stack, expert, row, first, count, room);
+  std::fill(room + count, room + padded, T(0));
+  return room;
+}

@@ -1,0 +1,50 @@
+"""This machine's memory and NUMA nodes."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import accelerate_kt_doctor
+
+_NODES = Path("/sys/devices/system/node")
+_bound_to_one_of = 1  # nodes
+
+
+def host_memory(with_swap: bool = False) -> float:
+    """In bytes, and no more than a container allows."""
+    limits = re.findall(r"container may use ([\d.]+) GiB", accelerate_kt_doctor.machine({})["Memory"])
+    memory = min([psutil.virtual_memory().total, *(float(limit) * 2**30 for limit in limits)])
+    return memory + with_swap * psutil.swap_memory().total
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def ranks_on_these_cores() -> int:
+    return max(1, local_ranks() // _bound_to_one_of)
+
+
+def numa_nodes() -> list[set[int]]:
+    """The CPUs that this process may use, by node."""
+    if not hasattr(os, "sched_getaffinity"):
+        return []
+    folders = sorted(_NODES.glob("node[0-9]*"), key=lambda folder: int(folder.name[4:]))
+    cpus = [{int(cpu.name[3:]) for cpu in folder.glob("cpu[0-9]*")} & os.sched_getaffinity(0) for folder in folders]
+    return [node for node in cpus if node]
+
+
+def bind_to_node() -> None:
+    """If the ranks divide evenly between nodes. Linux puts memory beside the thread that first writes it."""
+    global _bound_to_one_of
+    nodes = numa_nodes()
+    if len(nodes) < 2 or local_ranks() % len(nodes):
+        return
+    own = nodes[int(os.environ.get("LOCAL_RANK", "0")) * len(nodes) // local_ranks()]
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, own)
+    _bound_to_one_of = len(nodes)

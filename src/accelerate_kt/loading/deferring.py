@@ -1,0 +1,125 @@
+"""Loading a model with its experts left in their files.
+
+`from_pretrained` thus needs no other rank, and need not know what will train. A model that is never prepared, as when
+rank 0 alone merges an adapter, works as it would have.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accelerate_kt.config import keys
+from accelerate_kt.experts.attach import attach, host_slots
+from accelerate_kt.experts.contents import Unread, unread
+from accelerate_kt.experts.find import find_layers
+from accelerate_kt.experts.layer import Slot
+from accelerate_kt.experts.registry import hosted_layers
+from accelerate_kt.experts.settling import settle
+from accelerate_kt.experts.stand_ins import StandIn
+from accelerate_kt.experts.storing import chosen_form
+from accelerate_kt.formats.format import Published
+from accelerate_kt.loading.layout import Layout
+from accelerate_kt.loading.shards import open_shards
+from accelerate_kt.loading.sources import FileSource
+from accelerate_kt.loading.tensors import Stored, Tensors, dequantised, first_unreadable
+
+_REMEDY = "Load the unquantised model, and set `kt_expert_weight_format`."
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    tensors: Tensors
+
+
+class _OnRequest:
+    """As Transformers takes a tensor that is not read yet."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._stored.read()[index]
+
+
+def expert_matrices(model: nn.Module, settings: keys.Settings) -> dict[str, Slot]:
+    """None if the engine cannot run them. `prepare` says why, if the model gets there."""
+    try:
+        layers = find_layers(model, settings.get(keys.EXPERT_MODULES))
+    except ValueError:
+        return {}
+    paths = {module: path for path, module in model.named_modules()}
+    slots = {f"{paths[slot.module]}.{slot.name}": slot for layer in layers for slot in layer.matrix_slots()}
+    is_tied = not slots.keys().isdisjoint(
+        name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair
+    )
+    return {} if is_tied or not all(slot.parameter.is_meta for slot in slots.values()) else slots
+
+
+def open_checkpoint(name: str, files: list[str], index: dict[str, str], kind: Published | None) -> Checkpoint:
+    tensors = open_shards(files, index)
+    if kind is not None:
+        try:
+            tensors = dequantised(tensors, kind, torch.float32, _REMEDY)
+            if key := first_unreadable(tensors):
+                raise ValueError(f"`{key}` is not part of its format")
+        except ValueError as error:
+            raise ValueError(f"The quantisation of {name} is not supported: {error}. {_REMEDY}") from error
+    return Checkpoint(name, tensors)
+
+
+def load_without_experts(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    kind: Published | None,
+    slots: dict[str, Slot],
+    load_config: Any,
+    settings: keys.Settings,
+    load: Callable[[dict[str, Any]], Any],
+) -> Any:
+    """`load` is Transformers' own. It gets the rest, and any experts that cannot be read one by one."""
+    chosen_form(settings.get(keys.EXPERT_WEIGHT_FORMAT))  # a wrong name should not wait for `prepare`
+    layout, sources = Layout(checkpoint, model, transforms=load_config.weight_mapping), {}
+    for name in slots:
+        try:
+            sources[name] = FileSource(layout, name, kind)
+        except ValueError:
+            continue
+    # A stored tensor can feed several parameters. Transformers then loads all of them, if it loads any.
+    while mixed := [
+        n for n in sources for key in layout.keys_of(n) if not sources.keys() >= set(layout.parameters_in(key))
+    ]:
+        del sources[mixed[0]]
+    deferred = {key for name in sources for key in layout.keys_of(name)}
+    needs_tensors = getattr(load_config.hf_quantizer, "pre_quantized", False)
+    rest = {key: stored for key, stored in checkpoint.tensors.items() if key not in deferred}
+    result = load({key: stored.read() if needs_tensors else _OnRequest(stored) for key, stored in rest.items()})
+    for name, source in sources.items():
+        meta = slots[name].parameter
+        stand_in = StandIn(Unread(shape=meta.shape, dtype=meta.dtype, source=source), meta.requires_grad)
+        vars(stand_in)["_is_hf_initialized"] = True
+        slots[name].module._parameters[slots[name].name] = stand_in
+        result[0].missing_keys.discard(name)
+    if sources:
+        _run_on_engine_if_called(model, settings)
+    return result
+
+
+def _run_on_engine_if_called(model: Any, settings: keys.Settings) -> None:
+    """A forward pass before `prepare` would otherwise widen every expert. PEFT skips the outermost module's hooks."""
+    handles: list[Any] = []
+    hook = functools.partial(_before_first_pass, model, [(key.name, value) for key, value in settings.items()], handles)
+    handles += [module.register_forward_pre_hook(hook) for module in {model, model.base_model}]
+
+
+@torch.compiler.disable
+def _before_first_pass(model: nn.Module, settings: list[tuple[str, Any]], handles: list[Any], *_: Any) -> None:
+    for handle in handles:
+        handle.remove()
+    if not hosted_layers(model) and any(map(unread, model.parameters())):
+        attach(model, {keys.BY_NAME[name]: value for name, value in settings})
+    if any(unread(slot.parameter) for slot in host_slots(model)):
+        with torch.inference_mode(False):
+            settle(model, may_train=False)

@@ -1,0 +1,127 @@
+"""Patches for Transformers' `from_pretrained`, applied once KT is on and it has been imported."""
+
+import contextvars
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from accelerate.state import AcceleratorState, PartialState
+from packaging.version import Version
+
+import _accelerate_kt_hook as hook
+from accelerate_kt.config import keys
+from accelerate_kt.config.plugin import KTransformersPlugin, settings_of
+from accelerate_kt.formats.choice import format_of
+from accelerate_kt.patching.patch import apply, around, patches_in
+
+Original = Callable[..., Any]
+_MODULE = hook.LOADING
+_QUANTISATION = "_kt_quantisation"  # on the configuration, between two steps of loading
+asked_for = contextvars.ContextVar("lean loading, whether or not KT is on", default=False)
+
+
+@functools.cache
+def patch_loading() -> None:
+    version = Version(sys.modules["transformers"].__version__)
+    # transformers-kt loads experts in its own way.
+    if (
+        version.release >= (5, 17)
+        and os.name == "posix"
+        and not importlib.util.find_spec("transformers.integrations.kt")
+    ):
+        apply(patches_in(sys.modules[__name__]), aliases_in=_MODULE)
+
+
+def patch_loading_once_imported() -> None:
+    hook.uses_kt = True
+    if hook.LOADING in sys.modules:
+        patch_loading()
+
+
+def settings_in_force() -> keys.Settings | None:
+    """None with KT off."""
+    plugin = AcceleratorState._shared_state.get("kt_config")
+    if plugin is None and "kt_config" not in AcceleratorState._shared_state and keys.ENABLED.from_environment():
+        plugin = KTransformersPlugin()
+    return settings_of(plugin or KTransformersPlugin()) if plugin or asked_for.get() else None
+
+
+@around(
+    _MODULE,
+    "get_hf_quantizer",
+    why="Transformers would widen a MoE's quantised experts whole, or put them in modules that need a GPU.",
+    until="Never.",
+)
+def get_hf_quantizer(original: Original, config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
+    parts = [config, config.get_text_config(decoder=True)]
+    stored = _as_mapping(next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {}))
+    has_experts = any("expert" in name and value for name, value in parts[1].to_dict().items() if name[0] != "_")
+    is_same_method = asked is None or _as_mapping(asked).get("quant_method") == stored.get("quant_method")
+    if stored and has_experts and is_same_method and settings_in_force() is not None and _is_readable(stored):
+        for part in parts:
+            vars(part).pop("quantization_config", None)
+        vars(config)[_QUANTISATION], asked = dict(stored), None
+    return original(config, asked, *args, **kwargs)
+
+
+def _as_mapping(settings: Any) -> Mapping[str, Any]:
+    return settings if isinstance(settings, Mapping) else settings.to_dict()
+
+
+def _is_readable(settings: Mapping[str, Any]) -> bool:
+    try:
+        format_of(settings)
+    except ValueError:
+        return False
+    return True
+
+
+@around(
+    _MODULE,
+    "_get_device_map",
+    why='With `device_map="auto"`, which TRL asks for, it would make room for the experts by offloading whole layers.',
+    until="Never.",
+)
+def get_device_map(original: Original, model: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(device_map, str) and (settings := settings_in_force()) is not None:
+        from accelerate_kt.loading.deferring import expert_matrices
+
+        if expert_matrices(model, settings):
+            is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+            device = PartialState._shared_state.get("device") or PartialState.default_device.fget(None)
+            return {"": device} if is_alone and device.type != "cpu" else None
+    return original(model, device_map, *args, **kwargs)
+
+
+@around(
+    f"{_MODULE}:PreTrainedModel",
+    "_load_pretrained_model",
+    why="Every rank would read every expert, and convert it to the model's type.",
+    until="Never.",
+)
+def load_pretrained_model(
+    original: Original, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    quantisation, settings = vars(model.config).pop(_QUANTISATION, None), settings_in_force()
+    has_files = state_dict is None and all(str(file).endswith(".safetensors") for file in checkpoint_files or [""])
+    if quantisation and not has_files:
+        raise ValueError("With KT on, a quantised checkpoint must be loaded from its safetensors files, by name.")
+    if settings is None or not has_files or args or kwargs.get("expected_keys") is not None:  # then it is an adapter
+        return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+    from accelerate_kt.loading.deferring import expert_matrices, load_without_experts, open_checkpoint
+
+    places = {str(place) for place in (load_config.device_map or {}).values()}
+    is_spread = len(places) > 1 or not places.isdisjoint({"disk", "meta"}) or load_config.device_mesh is not None
+    slots = {} if is_spread else expert_matrices(model, settings)
+    if not (slots or quantisation):
+        return original(model, state_dict, checkpoint_files, load_config, **kwargs)
+    kind, index = quantisation and format_of(quantisation), (load_config.sharded_metadata or {}).get("weight_map", {})
+    checkpoint = open_checkpoint(str(load_config.pretrained_model_name_or_path), checkpoint_files, index, kind)
+
+    def load(rest: dict[str, Any]) -> Any:
+        return original(model, rest, checkpoint_files, load_config, **kwargs)
+
+    return load_without_experts(model, checkpoint, kind, slots, load_config, settings, load)

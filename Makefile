@@ -9,7 +9,7 @@ test test-%: export HF_HUB_OFFLINE = 1
 
 .PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
-.PHONY: test-commands llama-cpp
+.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -67,10 +67,19 @@ test-installs: $(VENV)/.ready
 rebase: $(VENV)/.ready
 	$(BIN)/python -m tools.rebase "$(TAG)" $(ARGS)
 
+# kt-kernel is a peer only where it can be installed.
 benchmark: $(VENV)/.ready
-	$(BIN)/python benchmarks/step_time.py $(ARGS)
+	-$(MAKE) .venv-downstream/.ready
+	$(BIN)/python -m pip install --quiet matplotlib
+	$(BIN)/python benchmarks/targets.py $(ARGS)
+
+benchmark-accuracy: $(VENV)/.ready
+	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/loss_curve.py
-	$(BIN)/python benchmarks/estimate_error.py
+
+# It installs nothing, so that it runs offline on a machine's own torch: `make benchmark-gpu PYTHON=...`.
+benchmark-gpu:
+	PYTHONPATH=src $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) benchmarks/streaming.py $(ARGS)
 
 benchmark-sharding: .venv-deepspeed/.ready
 	$(BIN)/python benchmarks/plan_memory.py

@@ -1,4 +1,4 @@
-"""What both Granite benchmarks train: rank-8 LoRA on the experts, in fp32, on the demo's text."""
+"""The model and the text on which the benchmarks train, and a step of it."""
 
 import json
 from pathlib import Path
@@ -27,8 +27,9 @@ def batches(count, rows, length):
     return ids[torch.arange(count * rows * length) % len(ids)].view(count, rows, length)
 
 
-def step(model, optimizer, ids, accelerator=None):
-    loss = model(input_ids=ids, labels=ids).loss
+def step(model, optimizer, ids, accelerator=None, autocast=False):
+    with torch.autocast("cpu", enabled=autocast):
+        loss = model(input_ids=ids, labels=ids).loss
     loss.backward()
     clip = accelerator.clip_grad_norm_ if accelerator else torch.nn.utils.clip_grad_norm_
     clip(model.parameters(), 1.0)

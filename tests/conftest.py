@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import torch._lazy.ts_backend
 
 from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 
@@ -35,6 +36,21 @@ def ranks():
     yield lambda size: pools.setdefault(size, RankPool(size))
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def _lazy_backend():
+    torch._lazy.ts_backend.init()
+
+
+@pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "lazy":
+        request.getfixturevalue("_lazy_backend")
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "lazy")
+        # On this device, whatever is computed from `chunk`'s results lands on the CPU.
+        monkeypatch.setattr(torch.Tensor, "chunk", torch.Tensor.tensor_split)
+    return request.param
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch._lazy.ts_backend
+import torch._lazy
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
@@ -16,19 +16,6 @@ from helpers.training import (
     train_plain,
     train_prepared,
 )
-
-
-@pytest.fixture(scope="session")
-def _lazy_backend():
-    torch._lazy.ts_backend.init()
-
-
-@pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "lazy":
-        request.getfixturevalue("_lazy_backend")
-        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "lazy")
-    return request.param
 
 
 def assert_placed(model, device):

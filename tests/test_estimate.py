@@ -18,8 +18,10 @@ from accelerate_kt.estimate.command import main
 from accelerate_kt.estimate.machine import Machine
 from accelerate_kt.estimate.memory import DTYPES, MODES, Job, estimate
 from accelerate_kt.estimate.report import report
-from accelerate_kt.estimate.shape import shape_of
+from accelerate_kt.estimate.shape import Weights, shape_of
 from accelerate_kt.estimate.source import build as build_on_meta
+from accelerate_kt.estimate.source import read_config
+from helpers.loading import load_and_prepare, save_checkpoint
 from helpers.models import build, transformers_config
 from helpers.training import make_accelerator
 
@@ -58,20 +60,33 @@ def test_uneven_shares_are_those_of_real_ranks(ranks):
     assert estimate(sizes, dataclasses.replace(job, machines=2), has_gpu=False).host["Experts"] == pytest.approx(first)
 
 
-@pytest.mark.parametrize("kind", ["granite", "qwen", "gpt_oss"])
-def test_only_a_checkpoint_of_another_layout_is_copied_by_every_rank(tmp_path, kind):
-    build(kind).save_pretrained(tmp_path)
-    is_unstacked = b"experts.0." in (tmp_path / "model.safetensors").read_bytes()
-    assert shape(kind).restacks_experts == is_unstacked
+@pytest.mark.parametrize(
+    ("kind", "method", "form"),
+    [("granite", None, None), ("granite", None, "int4"), ("qwen", "fp8", None), ("gpt_oss", "mxfp4", "bf16")],
+)
+def test_a_loaded_format_takes_what_the_engine_says(tmp_path, kind, method, form):
+    folder = save_checkpoint(tmp_path, kind, method)
+    needs = estimate(
+        shape_of(build_on_meta(read_config(str(folder)))), Job("frozen", "fp32", kt_expert_weight_format=form), False
+    )
+    _, model, _ = load_and_prepare(folder, kind, "frozen", form)
+    assert needs.host["Experts"] == pytest.approx(accelerate_kt.describe(model).host_bytes, rel=0.025)  # biases
 
 
-def test_loading_grows_with_the_ranks_of_a_machine(large):
-    weights = 2 * sum(layer.weights.count for layer in large.experts)
-    needs = estimate(large, Job("frozen", ranks=8, tokens=1), has_gpu=True)
-    assert needs.host["Experts"] == weights
-    assert needs.host_needed == needs.loading > 8 * weights
-    mapped = estimate(dataclasses.replace(large, restacks_experts=False), Job("frozen", ranks=8), has_gpu=True)
-    assert needs.loading - mapped.loading == 7 * weights
+def test_ranks_of_a_machine_load_one_copy_between_them(large):
+    one, eight = (estimate(large, Job("frozen", ranks=ranks, tokens=1), has_gpu=True) for ranks in (1, 8))
+    assert eight.host["Experts"] == 2 * sum(layer.weights.count for layer in large.experts)
+    assert eight.loading - one.loading == eight.host["Python and libraries"] - one.host["Python and libraries"]
+
+
+def test_streaming_has_a_budget_that_does_not_grow_with_the_model(large):
+    job = Job(kt_expert_device="auto")
+    layer = large.experts[0]
+    wider = dataclasses.replace(layer, count=10 * layer.count, weights=Weights(10 * layer.weights.count, 1, 1))
+    larger = dataclasses.replace(large, blocks=10 * [dataclasses.replace(large.blocks[0], experts=wider)])
+    assert 0 < estimate(large, job, True).gpu["Streaming"] == estimate(larger, job, True).gpu["Streaming"] < 1e9
+    assert "Streaming" in report("model", large, job, Machine(64e9, ()))
+    assert "Streaming" not in report("model", large, Job(), Machine(64e9, ()))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -104,7 +119,7 @@ def test_each_setting_moves_the_estimate_the_right_way(large, seed):
 def test_what_fits(large, machine, ranks, verdict):
     text = report("model", large, Job(ranks=ranks), machine)
     assert f"This job {verdict}." in text
-    (row,) = re.findall(r"(?m)^lora +bf16 +off .*", text)
+    (row,) = re.findall(r"(?m)^lora +bf16 +off +bf16 .*", text)
     assert row.endswith("yes" if verdict == "fits" else verdict.replace("does not fit", "no"))
 
 
@@ -121,7 +136,8 @@ def test_the_command_needs_only_the_config(tmp_path, monkeypatch, capsys):
     assert _accelerate_kt_command.main() == 0
     output = capsys.readouterr().out
     assert "--mode full --dtype fp16 --ranks 1 --machines 1 --tokens 2000" in output
-    assert len(re.findall(r"(?m)^(frozen|lora|full) +fp(16|32) ", output)) == 12
+    assert len(re.findall(r"(?m)^(frozen|lora|full) +fp(16|32) +(on|off) +fp", output)) == 12
+    assert len(re.findall(r"(?m)^(frozen|lora) +fp16 +(on|off) +int[48] ", output)) == 8
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from accelerate_kt import host
 from accelerate_kt.experts import compute
 from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.kernel import run_experts
@@ -110,3 +111,20 @@ def test_default_threads(monkeypatch, ranks_here, omp, expected):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_here)
     monkeypatch.setenv("OMP_NUM_THREADS", omp)
     assert compute.default_threads() == expected
+
+
+@pytest.mark.parametrize(("rank", "ranks_here", "cpus", "threads"), [(2, 4, {4, 5, 6, 7}, 2), (0, 3, set(range(8)), 2)])
+def test_a_rank_is_kept_on_one_numa_node_if_ranks_divide_evenly(monkeypatch, tmp_path, rank, ranks_here, cpus, threads):
+    for cpu in range(8):
+        (tmp_path / f"node{cpu // 4}" / f"cpu{cpu}").mkdir(parents=True)
+    (tmp_path / "node2").mkdir()  # memory without CPUs
+    allowed = {}
+    monkeypatch.setattr(host, "_NODES", tmp_path)
+    monkeypatch.setattr(host, "_bound_to_one_of", 1)
+    monkeypatch.setattr(compute.psutil, "cpu_count", lambda logical=True: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed.get(os.getpid(), set(range(8))), raising=False)
+    monkeypatch.setattr(os, "sched_setaffinity", allowed.__setitem__, raising=False)
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks_here), OMP_NUM_THREADS="1")
+    for _ in range(2):
+        host.bind_to_node()
+        assert (os.sched_getaffinity(0), compute.default_threads()) == (cpus, threads)

@@ -11,6 +11,7 @@ from accelerate_kt.estimate.memory import DTYPES, MODES, Job
 from accelerate_kt.estimate.report import report
 from accelerate_kt.estimate.shape import shape_of
 from accelerate_kt.estimate.source import build, read_config
+from accelerate_kt.formats.choice import ENCODABLE
 
 _COUNTS = {
     "ranks": "processes, over all machines",
@@ -44,7 +45,20 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
             f"--{name}", type=_count, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
     parser.add_argument("--gradient_checkpointing", action="store_true", help="replay each layer in the backward pass")
+    parser.add_argument(
+        "--kt_expert_weight_format",
+        type=str.lower,
+        choices=["bf16", *ENCODABLE],
+        help="of frozen experts (default: the checkpoint's)",
+    )
+    parser.add_argument(
+        "--kt_expert_device", type=str.lower, choices=["cpu", "gpu", "auto"], default="cpu", help="(default: cpu)"
+    )
     options = parser.parse_args(arguments)
+    if options.mode == "full" and options.kt_expert_weight_format in ENCODABLE:
+        parser.error(
+            f"{options.kt_expert_weight_format} experts cannot be trained. Use --mode lora, or leave the format out"
+        )
     if options.ranks % options.machines:
         parser.error(
             f"--ranks counts all machines, so it must be a multiple of --machines, which is {options.machines}"

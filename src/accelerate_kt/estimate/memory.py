@@ -1,4 +1,4 @@
-"""The bytes that a job needs, as the engine, FSDP2 and Transformers' loader use them."""
+"""The bytes that a job needs, as the engine, FSDP2 and loading use them."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from accelerate_kt.estimate.shape import Block, Experts, Shape
-from accelerate_kt.experts.compute import compute_type
+from accelerate_kt.experts.schedule import STREAMED_ROWS, STREAMED_WEIGHTS
+from accelerate_kt.experts.storing import Form, bytes_per_weight, chosen_form
+from accelerate_kt.experts.streaming import IN_FLIGHT
+from accelerate_kt.formats.format import Format
 
 MODES = ("frozen", "lora", "full")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -15,7 +18,7 @@ _FP32 = 4
 _GRADIENT_AND_MOMENTS = 3 * _FP32
 _LOSS = 3 * _FP32  # for each logit: its log-probability, and two gradients
 _PROCESS = 0.5e9  # Python with torch, Transformers and PEFT
-_BF16_KERNELS = 0.8e9  # oneDNN caches a kernel for each number of tokens that an expert gets, up to a limit
+_DECODING = 8  # for each weight of a streamed group: its larger projection, twice in fp32 and once unpacked
 _HEAP = 1.5  # on the host, freed temporaries leave gaps between the activations that are kept
 _CUDA_ON_HOST, _CUDA_ON_GPU = 1e9, 1e9  # allowances for CUDA's libraries and context, not measured
 
@@ -31,6 +34,8 @@ class Job:
     tokens: int = 1024  # in one forward pass of one rank
     lora_rank: int = 8
     gradient_checkpointing: bool = False
+    kt_expert_weight_format: str | None = None
+    kt_expert_device: str = "cpu"
 
     @property
     def local_ranks(self) -> int:
@@ -41,10 +46,15 @@ class Job:
         """Of an activation, or a frozen dense weight."""
         return DTYPES[self.dtype].itemsize
 
-    @property
-    def expert_bytes(self) -> float:
-        """Of a frozen expert weight. This is all that the estimate knows of a format."""
-        return self.value_bytes
+    def expert_form(self, shape: Shape) -> Form:
+        """Of frozen experts, as `storing.form_for` decides it."""
+        asked = DTYPES[self.dtype]
+        is_lossless = torch.promote_types(shape.saved_as, asked) == asked
+        return (
+            chosen_form(self.kt_expert_weight_format)
+            or shape.quantised_as
+            or (shape.saved_as if is_lossless else asked)
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,6 @@ class Estimate:
     host: Parts  # while training, on the fullest machine
     gpu: Parts  # on each
     loading: float  # on the host
-    mapped: float  # checkpoint pages that loading reads besides. The system drops them if memory is short.
 
     @property
     def training(self) -> float:
@@ -71,21 +80,33 @@ def estimate(shape: Shape, job: Job, has_gpu: bool) -> Estimate:
     host = _experts_on_machine(shape, job)
     dense = _dense_on_rank(shape, job, has_gpu)
     processes = job.local_ranks * (_PROCESS + has_gpu * _CUDA_ON_HOST)
-    computes_in_bf16 = compute_type(DTYPES[job.dtype]) == torch.bfloat16
-    host["Python and libraries"] = processes + computes_in_bf16 * job.local_ranks * _BF16_KERNELS
+    host["Python and libraries"] = processes
     for name, size in () if has_gpu else dense.items():
         host[name] = host.get(name, 0) + job.local_ranks * size
     gpu = dense | {"Python and libraries": _CUDA_ON_GPU} if has_gpu else {}
+    if has_gpu and job.kt_expert_device != "cpu":
+        host["Streaming"], gpu["Streaming"] = _streaming(shape, job)
 
-    # Every rank loads the whole model. What needs no conversion stays a view of the file, which ranks share.
-    experts, converts = sum(layer.weights.count for layer in shape.experts), DTYPES[job.dtype] != shape.saved_as
-    copies_experts = converts or shape.restacks_experts
-    copied = copies_experts * experts * job.expert_bytes + converts * shape.dense.count * job.value_bytes
+    # Until `prepare`, every rank has all adapters and the dense part. In its saved type, that is a view of the file.
+    copies = job.local_ranks if DTYPES[job.dtype] != shape.saved_as or shape.quantised_as else 1
     adapters = _FP32 * job.lora_rank * sum(layer.weights.lora for layer in shape.experts) * (job.mode == "lora")
-    # `prepare` then copies views that it splits or widens. It frees each whole tensor as it goes.
-    prepared = host["Experts"] if job.ranks > 1 or job.mode == "full" else 0
-    loading = processes + max(job.local_ranks * (copied + adapters), prepared)
-    return Estimate(host, gpu, loading, (experts + shape.dense.count) * shape.saved_as.itemsize)
+    whole = copies * shape.dense.count * job.value_bytes
+    return Estimate(host, gpu, processes + whole + max(job.local_ranks * adapters, host["Experts"]))
+
+
+def _streaming(shape: Shape, job: Job) -> tuple[float, float]:
+    """The buffers of this machine's ranks, and what each GPU holds. Neither grows with the model's depth."""
+    layer = max(shape.experts, key=lambda layer: layer.weights.count / layer.count)
+    expert, form = layer.weights.count / layer.count, job.expert_form(shape)
+    group, trains = max(expert, min(STREAMED_WEIGHTS, layer.weights.count)), job.mode == "full"
+    crossing = group * (_FP32 if trains else bytes_per_weight(form))
+    decodes = isinstance(form, Format) and not trains
+    widened = group * (job.value_bytes + decodes * _DECODING + trains * _FP32)
+    rows = min(job.tokens * layer.chosen, max(STREAMED_ROWS, job.tokens * job.ranks))
+    # A group's inputs, outputs and their gradients, and the sums for all of this rank's tokens.
+    activations = _FP32 * (rows * 3 * (shape.width + layer.raised) + 2 * job.ranks * job.tokens * shape.width)
+    locked = IN_FLIGHT * 2 ** math.ceil(math.log2(crossing * (1 + trains)))
+    return job.local_ranks * 2 * locked, IN_FLIGHT * crossing + widened + activations
 
 
 def _experts_on_machine(shape: Shape, job: Job) -> Parts:
@@ -96,7 +117,7 @@ def _experts_on_machine(shape: Shape, job: Job) -> Parts:
     largest = max(_share(layer, job) * layer.weights.largest for layer in shape.experts)
     kept = [_kept_by_experts(layer, shape, job) for layer in shape.experts]
     return {
-        "Experts": frozen * job.expert_bytes + trainable * _FP32,
+        "Experts": frozen * bytes_per_weight(job.expert_form(shape)) + trainable * _FP32,
         # AdamW's step on the CPU takes one tensor at a time, and makes two more of its size.
         "Gradients and AdamW": trainable * _GRADIENT_AND_MOMENTS + (job.mode == "full") * 2 * largest * _FP32,
         "Activations": _HEAP * (max(kept) if job.gradient_checkpointing else sum(kept)),
@@ -133,6 +154,8 @@ def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> Parts:
         per_token = sum(kept) + loss
     # On a GPU, AdamW's step takes all tensors at once, and makes one more of each.
     step = trainable if has_gpu else 2 * min(trainable, shape.dense.largest)
+    if has_gpu and job.kt_expert_device != "cpu":  # the experts' inputs then stay on the GPU
+        per_token += shape.width * job.value_bytes * (1 if job.gradient_checkpointing else len(shape.experts))
     return {
         "Other weights": (frozen * job.value_bytes + trainable * _FP32) / job.ranks + gathered,
         "Gradients and AdamW": (trainable * _GRADIENT_AND_MOMENTS + step * _FP32) / job.ranks,

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from accelerate_kt.estimate.machine import Machine
 from accelerate_kt.estimate.memory import DTYPES, MODES, Estimate, Job, estimate
 from accelerate_kt.estimate.shape import Shape
+from accelerate_kt.experts.storing import name_of
+from accelerate_kt.formats.choice import ENCODABLE
 
 _COLUMNS = ("Host", "Each GPU", "Host, no GPU")
-_PARTS = ("Experts", "Other weights", "Gradients and AdamW", "Activations", "Python and libraries")
+_PARTS = ("Experts", "Other weights", "Gradients and AdamW", "Activations", "Streaming", "Python and libraries")
 _UNCOUNTED = (
     "This model has recurrent layers or eager attention. Without fused kernels for them, activations can be many "
     "times larger than shown. Gradient checkpointing limits that to one layer."
@@ -26,8 +28,7 @@ def report(name: str, shape: Shape, job: Job, machine: Machine) -> str:
         f"{shape.dense.count / 1e9:,.2f}B others.\nThis machine: {_gb(machine.host)} of host memory, and {gpus}.",
         " ".join(["For", *_flags(job)]) + ":",
         _parts(shape, job),
-        f"This job {f'does not fit: {shortfall}' if shortfall else 'fits'}. Loading also maps up to {_gb(here.mapped)} "
-        "of checkpoint files, which the system drops if memory is short.",
+        f"This job {f'does not fit: {shortfall}' if shortfall else 'fits'}.",
         _choices(shape, job, machine),
         *(() if shape.has_fused_attention else (_UNCOUNTED,)),
     )
@@ -36,12 +37,13 @@ def report(name: str, shape: Shape, job: Job, machine: Machine) -> str:
 
 def _flags(job: Job) -> list[str]:
     values = dataclasses.asdict(job).items()
-    return [f"--{name}" if value is True else f"--{name} {value}" for name, value in values if value is not False]
+    return [f"--{name}" if value is True else f"--{name} {value}" for name, value in values if value]
 
 
 def _parts(shape: Shape, job: Job) -> str:
     split, alone = estimate(shape, job, has_gpu=True), estimate(shape, job, has_gpu=False)
     rows = [(name, split.host.get(name), split.gpu.get(name), alone.host.get(name)) for name in _PARTS]
+    rows = [row for row in rows if any(size is not None for size in row[1:])]
     rows += [
         ("Peak in training", split.training, split.gpu_needed, alone.training),
         ("Peak in loading", split.loading, None, alone.loading),
@@ -53,14 +55,21 @@ def _parts(shape: Shape, job: Job) -> str:
 def _choices(shape: Shape, job: Job, machine: Machine) -> str:
     # fp16 takes about what bf16 does, so it is listed only for those who use it.
     dtypes = [name for name in DTYPES if name != ("bf16" if job.dtype == "fp16" else "fp16")]
-    rows: list[Sequence[str]] = [("Mode", "Dtype", "Checkpointing", *_COLUMNS, "Fits here")]
+    rows: list[Sequence[str]] = [("Mode", "Dtype", "Checkpointing", "Experts", *_COLUMNS, "Fits here")]
     for mode, dtype, checkpointing in itertools.product(MODES, dtypes, (False, True)):
-        other = dataclasses.replace(job, mode=mode, dtype=dtype, gradient_checkpointing=checkpointing)
-        split, alone = estimate(shape, other, has_gpu=True), estimate(shape, other, has_gpu=False)
-        shortfall = machine.shortfall(other, split if machine.gpus else alone)
-        verdict = f"no: {shortfall}" if shortfall else "yes"
-        rows.append((mode, dtype, "on" if checkpointing else "off", *map(_gb, _needs(split, alone)), verdict))
-    return _table(rows, numbers=range(3, 6))
+        base = dataclasses.replace(job, mode=mode, dtype=dtype, gradient_checkpointing=checkpointing)
+        # Narrowing goes with the job's own type, to keep the table short.
+        formats = (
+            [None, *ENCODABLE, job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
+        )
+        others = [dataclasses.replace(base, kt_expert_weight_format=name) for name in formats]
+        by_name = {"fp32": base} if mode == "full" else {name_of(other.expert_form(shape)): other for other in others}
+        for name, other in by_name.items():
+            split, alone = estimate(shape, other, has_gpu=True), estimate(shape, other, has_gpu=False)
+            shortfall = machine.shortfall(other, split if machine.gpus else alone)
+            sizes, verdict = map(_gb, _needs(split, alone)), f"no: {shortfall}" if shortfall else "yes"
+            rows.append((mode, dtype, "on" if checkpointing else "off", name, *sizes, verdict))
+    return _table(rows, numbers=range(4, 7))
 
 
 def _needs(split: Estimate, alone: Estimate) -> tuple[float, float, float]:

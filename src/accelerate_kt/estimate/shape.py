@@ -9,6 +9,8 @@ from torch import nn
 
 from accelerate_kt.experts.find import find_layers
 from accelerate_kt.experts.layer import ExpertLayer, Slot
+from accelerate_kt.formats.choice import format_of, quantisation_of
+from accelerate_kt.formats.format import Format
 
 _TOP_K = ("top_k", "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
@@ -46,7 +48,7 @@ class Shape:
     width: int
     vocabulary: int
     saved_as: torch.dtype
-    restacks_experts: bool  # the checkpoint has them in another layout, so loading copies them
+    quantised_as: Format | None
     has_fused_attention: bool  # the only kind whose activations follow from the widths
 
     @property
@@ -72,9 +74,16 @@ def shape_of(model: Any) -> Shape:
         width=config.hidden_size,
         vocabulary=getattr(config, "vocab_size", 0),
         saved_as=model.config.dtype or config.dtype or torch.float32,
-        restacks_experts=_restacks_experts(model),
+        quantised_as=_quantisation(model.config),
         has_fused_attention=config._attn_implementation != "eager" and not is_recurrent,
     )
+
+
+def _quantisation(config: Any) -> Format | None:
+    try:
+        return format_of(settings) if (settings := quantisation_of(config)) else None
+    except ValueError as error:
+        raise ValueError(f"This model is quantised in a way that host experts cannot load: {error}.") from None
 
 
 def _stack_around(layer: ExpertLayer, model: nn.Module) -> nn.ModuleList:
@@ -130,11 +139,3 @@ def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: Any) -> Ex
 def _lora_size(slot: Slot) -> int:
     *experts, rows, columns = slot.parameter.shape
     return (experts[0] if experts else 1) * (rows + columns)
-
-
-def _restacks_experts(model: Any) -> bool:
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter
-
-    converters = (step for step in get_model_conversion_mapping(model) if isinstance(step, WeightConverter))
-    return any("experts" in target for converter in converters for target in converter.target_patterns)

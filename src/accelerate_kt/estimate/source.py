@@ -4,16 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from accelerate_kt.pretrained import CONFIG, config_file, config_in, meta_models
+from accelerate_kt.pretrained import config_file, config_in, meta_models
 
 
 def read_config(model: str) -> Any:
     config = config_in(config_file(model))
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-        raise ValueError(
-            f"{model} is quantised, and host experts must be fp32, bf16 or fp16. To estimate it dequantised, give a "
-            f"copy of its {CONFIG} without `quantization_config`."
-        )
     return config
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from accelerate_kt.formats.matrices import Weights
-from accelerate_kt.gemm.grouped import multiply, outer
+from accelerate_kt.gemm.grouped import add, multiply, outer, pick
+from accelerate_kt.gemm.rows import Rows, Total, copied, source_of
 
 Activation = Callable[[Tensor], Tensor]
 Grads = Sequence[Tensor | None]  # for the fields of a Projection
@@ -30,50 +31,51 @@ class Projection(NamedTuple):
     lora_a: Tensor | None = None  # [experts, rank, in]
     lora_b: Tensor | None = None  # [experts, out, rank], with the scaling folded in
 
-    def forward(self, inputs: Tensor, group: Group) -> Tensor:
-        """In the inputs' type, or a wider one."""
+    def forward(self, inputs: Rows, group: Group, total: Total | None = None) -> Tensor:
         terms = [(inputs, self.weight)]
         if self.lora_a is not None and self.lora_b is not None:
             terms.append((_thin(inputs, self.lora_a, group), self.lora_b))
-        outputs = multiply(terms, group.experts, group.counts)
-        return outputs if self.bias is None else outputs.add_(_for_each_row(self.bias, group))
+        outputs = multiply(terms, group.experts, group.counts, total)
+        if self.bias is None:
+            return outputs
+        bias = _for_each_row(self.bias, group)
+        return outputs.add_(bias) if total is None else add(total, bias.to(outputs.dtype), group.counts)
 
     def backward(
-        self, inputs: Tensor, grad: Tensor, group: Group, grads: Grads, for_inputs: bool, scales: Tensor | None = None
-    ) -> Tensor | None:
-        """Fills the group's part of `grads`, as if `grad` were times `scales`. The inputs' gradient is without them."""
+        self, inputs: Rows, grad: Rows, group: Group, grads: Grads, scales: Tensor | None = None
+    ) -> list[tuple[Rows, Weights]]:
+        """Fills the group's part of `grads`, as if `grad` were times `scales`.
+
+        Returns the products whose sum is the inputs' gradient, without those scales.
+        """
         weight, bias, lora_a, lora_b = grads
-        terms, spans = [(grad, self.weight.mT)], (group.experts, group.counts)
+        terms, sizes, like = [(grad, self.weight.mT)], (group.experts, group.counts), source_of(grad)
         if scales is not None and any(each is not None for each in grads):
-            inputs = (inputs * scales).to(grad.dtype)
+            inputs = copied(inputs) * scales.to(like.dtype)
         if weight is not None:
-            outer(grad, inputs, *spans, weight)
+            outer(grad, inputs, *sizes, weight)
         if bias is not None:
             outer(
-                (torch.ones_like(grad[:, :1]) if scales is None else scales).to(grad.dtype), grad, *spans, bias[:, None]
+                like.new_ones(sum(group.counts), 1) if scales is None else scales.to(like.dtype),
+                grad,
+                *sizes,
+                bias[:, None],
             )
         if self.lora_a is not None and self.lora_b is not None:
             terms.append((thin := _thin(grad, self.lora_b.mT, group), self.lora_a.mT))
             if lora_a is not None:
-                outer(thin, inputs, *spans, lora_a)
+                outer(thin, inputs, *sizes, lora_a)
             if lora_b is not None:
-                outer(grad, _thin(inputs, self.lora_a, group), *spans, lora_b)
-        return multiply(terms, *spans) if for_inputs else None
+                outer(grad, _thin(inputs, self.lora_a, group), *sizes, lora_b)
+        return terms
 
 
-def _thin(inputs: Tensor, factor: Tensor, group: Group) -> Tensor:
-    return multiply([(inputs, factor)], group.experts, group.counts).to(inputs.dtype)
+def _thin(inputs: Rows, factor: Tensor, group: Group) -> Tensor:
+    return multiply([(inputs, factor)], group.experts, group.counts)
 
 
 def _for_each_row(values: Tensor, group: Group) -> Tensor:
     return torch.cat([values[e].expand(count, -1) for e, count in zip(group.experts, group.counts, strict=True)])
-
-
-def _add_rows(total: Tensor, group: Group, values: Tensor) -> None:
-    # A GPU adds in any order, so there each expert adds by itself: its rows are all different.
-    counts = [len(values)] if total.is_cpu else group.counts
-    for rows, piece in zip(group.rows.split(counts), values.to(total.dtype).split(counts), strict=True):
-        total.index_add_(0, rows, piece)
 
 
 def _accumulator(like: Tensor) -> Tensor:
@@ -84,17 +86,16 @@ class Forward:
     """Sums the weighted outputs of one group after another."""
 
     def __init__(self, tokens: Tensor, weights: Tensor, activation: Activation, dtype: torch.dtype) -> None:
-        self._inputs, self._precision, self._activation = tokens.to(dtype), tokens.dtype, activation
+        self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
         self.result = _accumulator(tokens)
         self._weights = weights.flatten().to(self.result.dtype)
 
     def add(self, group: Group, up: Projection, down: Projection) -> Tensor:
         """Returns the first projection's output. The backward pass can cheaply rebuild the rest from it."""
-        dtype = self._inputs.dtype
-        raised = up.forward(self._inputs.index_select(0, group.rows), group).to(self._precision)
-        hidden = self._activation(raised.to(dtype, copy=True))  # which may work in place
-        outputs = down.forward(hidden.to(dtype), group).to(self.result.dtype)
-        _add_rows(self.result, group, outputs.mul_(self._weights.index_select(0, group.positions)[:, None]))
+        dtype, scales = self._inputs.dtype, self._weights.index_select(0, group.positions)[:, None]
+        raised = up.forward(pick(self._inputs, group.rows), group).to(self._precision)
+        hidden = self._activation(raised.to(dtype).clone())  # which may work in place
+        down.forward(hidden.to(dtype), group, Total(self.result, group.rows, scales))
         return raised
 
 
@@ -110,27 +111,26 @@ class Backward:
         grad: Tensor,
         for_tokens: bool,
     ) -> None:
-        self._inputs, self._precision, self._activation = tokens.to(dtype), tokens.dtype, activation
-        self._grad = grad.to(dtype)
+        self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
+        self._grad = grad.to(dtype).contiguous()
         self.grad_tokens = _accumulator(tokens) if for_tokens else None
         self.grad_weights = _accumulator(weights.flatten())
         self._weights = weights.flatten().to(self.grad_weights.dtype)
 
     def add(self, group: Group, up: Projection, down: Projection, grads: Grads, raised: Tensor | None = None) -> None:
-        inputs, grad = self._inputs.index_select(0, group.rows), self._grad.index_select(0, group.rows)
-        scales = self._weights.index_select(0, group.positions)[:, None]
+        inputs, grad, dtype = pick(self._inputs, group.rows), pick(self._grad, group.rows), self._inputs.dtype
+        scales, sizes = self._weights.index_select(0, group.positions)[:, None], (group.experts, group.counts)
         raised = up.forward(inputs, group).to(self._precision) if raised is None else raised
         with torch.enable_grad():
-            before = raised.to(inputs.dtype).detach().requires_grad_()
-            hidden = self._activation(before.clone()).to(inputs.dtype)
-        grad_hidden = down.backward(hidden.detach(), grad, group, grads[4:], True, scales)
-        assert grad_hidden is not None
+            before = raised.to(dtype).detach().requires_grad_()
+            hidden = self._activation(before.clone()).to(dtype)
+        grad_hidden = multiply(down.backward(hidden.detach(), grad, group, grads[4:], scales), *sizes)
         # <grad, output>, taken on the narrow side of the projection so that outputs need not be kept.
-        grad_scales = (grad_hidden * hidden).sum(1, dtype=scales.dtype)
+        grad_scales = (grad_hidden * hidden).sum(1).to(scales.dtype)
         if down.bias is not None:
-            grad_scales += (grad * _for_each_row(down.bias, group)).sum(1, dtype=scales.dtype)
+            grad_scales += (copied(grad) * _for_each_row(down.bias, group)).sum(1)
         self.grad_weights.index_add_(0, group.positions, grad_scales)
-        (grad_raised,) = torch.autograd.grad(hidden, before, grad_hidden.mul_(scales).to(hidden.dtype))
-        grad_inputs = up.backward(inputs, grad_raised, group, grads[:4], self.grad_tokens is not None)
-        if self.grad_tokens is not None and grad_inputs is not None:
-            _add_rows(self.grad_tokens, group, grad_inputs)
+        (grad_raised,) = torch.autograd.grad(hidden, before, grad_hidden.mul_(scales.to(dtype)))
+        terms = up.backward(inputs, grad_raised, group, grads[:4])
+        if self.grad_tokens is not None:
+            multiply(terms, *sizes, Total(self.grad_tokens, group.rows))

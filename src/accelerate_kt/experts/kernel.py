@@ -18,6 +18,7 @@ from accelerate_kt.experts.retained import Retained
 from accelerate_kt.experts.schedule import Step, schedule
 from accelerate_kt.experts.streaming import Streamer
 from accelerate_kt.formats.matrices import Matrices, Weights
+from accelerate_kt.gemm.grouped import multiply
 
 
 class Options(NamedTuple):
@@ -44,7 +45,7 @@ def run_experts(
 
 def linear(inputs: Tensor, projection: Projection, options: Options) -> Tensor:
     """For an expert that is a module of its own: one matrix, which is streamed if a streamer is given."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     outputs = _Linear.apply(options.streamer, _recall(options, [rows], [projection]), rows, *projection)
     return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype, copy=True)  # callers may write to it
 
@@ -180,12 +181,16 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (inputs, *held), for_inputs, ctx.retained = _saved(ctx), ctx.needs_input_grad[2], None
         group, grads = _all_rows(inputs), _room_for_grads(held, ctx.needs_input_grad[3:], {0})
+
+        def compute(stacks: Sequence[Any], grads: Grads, dtype: torch.dtype) -> Tensor | None:
+            terms = Projection(*stacks).backward(inputs.to(dtype), grad.to(dtype).contiguous(), group, grads)
+            return multiply(terms, group.experts, group.counts) if for_inputs else None
+
         with without_autocast(inputs):
             if ctx.streamer is None:
-                dtype = compute_type(inputs.dtype)
-                result = Projection(*held).backward(inputs.to(dtype), grad.to(dtype), group, grads, for_inputs)
+                result = compute(held, grads, compute_type(inputs.dtype))
             else:
                 with ctx.streamer.crossing(group, held, inputs.dtype, grads) as there:
-                    result = Projection(*there.stacks).backward(inputs, grad, group, there.grads, for_inputs)
+                    result = compute(there.stacks, there.grads, inputs.dtype)
                 ctx.streamer.collect_grads()
         return None, None, result, *grads

@@ -65,12 +65,12 @@ class Retained:
         return recall
 
     def _take(self, wanted: _Pass) -> list[Tensor] | None:
-        for passes in (self._in_graphs, self._waiting):
-            if found := next((each for each in passes if each.is_like(wanted)), None):
-                passes.remove(found)
-                outputs, found.outputs, found.inputs = found.outputs, [], []
-                return outputs
-        return None
+        found = next((each for each in (*self._waiting, *self._in_graphs) if each.is_like(wanted)), None)
+        if found is None:
+            return None
+        if found in self._waiting:  # one in a graph goes with its own backward pass
+            self._waiting.remove(found)
+        return [found.outputs[0].clone(), *(tensor.detach() for tensor in found.outputs[1:])]
 
 
 def _has_saving_hooks() -> bool:

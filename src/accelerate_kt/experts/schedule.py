@@ -10,7 +10,7 @@ from torch import Tensor
 from accelerate_kt.experts.arithmetic import Group
 
 # On the host, a group's activations should stay in the cache, and still give every thread work.
-_VALUES_FOR_A_THREAD = 2**19
+_VALUES_FOR_A_THREAD = 2**21
 STREAMED_WEIGHTS, STREAMED_ROWS = 2**25, 2**13  # in one group, unless a single expert has more
 
 

@@ -75,7 +75,7 @@ class Streamer:
     def __init__(self, device: torch.device, threshold: float = 0, backend: Any = None) -> None:
         self.device, self.threshold = device, threshold
         self.is_measured = False  # whether the threshold was, so that a checkpoint's may replace it
-        has_streams = device.type in ("cuda", "xpu")
+        self._has_streams = has_streams = device.type in ("cuda", "xpu")
         self._backend = backend or (torch.get_device_module(device) if has_streams else _AtOnce())
         self._stream = self._backend.Stream(device)
         self._slots = deque(_Slot(has_streams) for _ in range(IN_FLIGHT))
@@ -117,7 +117,8 @@ class Streamer:
             yield there
             for room, computed, grad in zip(rooms, there.grads, grads, strict=True):
                 if room is not None and computed is not None and grad is not None:
-                    slot.returning.append((room.copy_(computed, non_blocking=True), grad, group.experts))
+                    room.copy_(computed if self._has_streams else computed.cpu(), non_blocking=True)
+                    slot.returning.append((room, grad, group.experts))
         finally:
             slot.done = computing.record_event()
 

@@ -23,3 +23,10 @@ def format_of(settings: Mapping[str, Any]) -> Published:
     if (method := settings.get("quant_method", "")) not in _BY_METHOD:
         raise ValueError(f"its method is `{method}`, and only these can be read: {', '.join(_BY_METHOD)}")
     return _BY_METHOD[method](settings)
+
+
+def quantisation_of(config: Any) -> Mapping[str, Any]:
+    """Of a Transformers configuration. A multimodal model's may be in its text part."""
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
+    settings: Any = next(filter(None, found), {})
+    return settings if isinstance(settings, Mapping) else settings.to_dict()

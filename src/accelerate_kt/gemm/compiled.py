@@ -1,5 +1,6 @@
 """Calling the compiled kernel. It trusts its arguments, so the `takes` functions decide what may reach it."""
 
+import array
 import ctypes
 import itertools
 import threading
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.build import has_bf16, library
+from accelerate_kt.gemm.rows import Picked, Rows, Total, source_of
 
 _ELEMENTS = (torch.float32, torch.bfloat16, torch.float16, "int8", "fp8", "int4", "fp4", torch.uint8)
 _LANES = 16  # the most values that it decodes with one scale
@@ -32,26 +34,45 @@ def _is_readable(stack: Weights) -> bool:
     return is_plain and stack.dtype in _ELEMENTS[:3] and 1 in stack.stride()[-2:]
 
 
-def multiply(terms: Sequence[tuple[Tensor, Weights]], experts: Sequence[int], counts: Sequence[int]) -> Tensor:
-    terms = [(inputs.contiguous(), stack) for inputs, stack in terms]
-    (inputs, stack), fields = terms[0], []
-    result = inputs.new_empty(len(inputs), stack.shape[1], dtype=torch.float32)
-    for inputs, stack in terms:
-        assert (len(inputs), *stack.shape[1:]) == (sum(counts), result.shape[1], inputs.shape[1])
-        assert max(experts) < stack.shape[0] and inputs.shape[1] * inputs.itemsize % 4 == 0
+def multiply(
+    terms: Sequence[tuple[Rows, Weights]], experts: Sequence[int], counts: Sequence[int], total: Total | None
+) -> Tensor:
+    inputs, columns, fields = source_of(terms[0][0]), terms[0][1].shape[1], []
+    for rows, stack in terms:
+        assert stack.shape[1:] == (columns, source_of(rows).shape[1]) and max(experts) < stack.shape[0]
         sums_rows = stack.is_transposed if isinstance(stack, Matrices) else stack.stride(2) != 1
-        fields += [inputs.data_ptr(), inputs.shape[1] * inputs.itemsize, sums_rows]
-        fields += _stack(stack.mT if sums_rows else stack)
-    arguments = fields, len(terms), *_groups(experts, counts), result, result.shape[1]
-    _call("grouped_multiply", inputs.dtype, *arguments)
+        fields += [*_rows(rows, inputs.dtype, counts), *_stack(stack.mT if sums_rows else stack), sums_rows]
+    if total is None:
+        result, places = inputs.new_empty(sum(counts), columns), [0, 0]
+    else:
+        result, places = (
+            total.sums,
+            [_each_row(total.order, torch.long, counts), _each_row(total.scales, torch.float32, counts)],
+        )
+        assert result.is_contiguous() and (result.dtype, result.shape[1]) == (torch.float32, columns)
+    _call(
+        "grouped_multiply",
+        inputs.dtype,
+        fields,
+        len(terms),
+        *_groups(experts, counts),
+        [result.data_ptr(), columns, *places],
+    )
     return result
 
 
-def outer(left: Tensor, right: Tensor, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
-    left, right = left.contiguous(), right.contiguous()
-    assert result.shape[1:] == (left.shape[1], right.shape[1]) and len(left) == len(right) == sum(counts)
-    assert max(experts) < len(result) and result.is_contiguous() and result.dtype == torch.float32
-    _call("grouped_outer", left.dtype, _stack(left[None]), _stack(right[None]), *_groups(experts, counts), result)
+def outer(left: Rows, right: Rows, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
+    assert result.shape[1:] == (source_of(left).shape[1], source_of(right).shape[1]) and all(counts)
+    assert max(experts) < result.shape[0] and result.is_contiguous() and result.dtype == torch.float32
+    dtype = source_of(left).dtype
+    _call(
+        "grouped_outer",
+        dtype,
+        _rows(left, dtype, counts),
+        _rows(right, dtype, counts),
+        *_groups(experts, counts),
+        result,
+    )
 
 
 def decode(stack: Matrices, expert: int, dtype: torch.dtype) -> Tensor:
@@ -65,14 +86,29 @@ def _groups(experts: Sequence[int], counts: Sequence[int]) -> tuple[list[int], l
     return list(experts), [0, *itertools.accumulate(counts)], len(counts)
 
 
+def _each_row(values: Tensor | None, dtype: torch.dtype, counts: Sequence[int]) -> int:
+    assert values is None or (
+        values.is_cpu and values.is_contiguous() and (values.dtype, values.numel()) == (dtype, sum(counts))
+    )
+    return 0 if values is None else values.data_ptr()
+
+
+def _rows(rows: Rows, dtype: torch.dtype, counts: Sequence[int]) -> list[int]:
+    """As a `Stack` of one matrix."""
+    source, order = rows if isinstance(rows, Picked) else (rows, None)
+    assert source.dtype == dtype and source.is_contiguous() and (order is not None or source.shape[0] == sum(counts))
+    sizes = sum(counts), source.shape[1], 0, source.shape[1] * dtype.itemsize
+    return [source.data_ptr(), 0, _ELEMENTS.index(dtype), 0, *sizes, 0, 0, 1, 1, _each_row(order, torch.long, counts)]
+
+
 def _stack(stack: Weights) -> list[int]:
     """The fields of `Stack`, in decode.h."""
     if isinstance(stack, Tensor):
-        return [stack.data_ptr(), 0, _ELEMENTS.index(stack.dtype), 0, *stack.shape[1:], *_strides(stack), 0, 0, 1, 1]
+        return [stack.data_ptr(), 0, _ELEMENTS.index(stack.dtype), 0, *stack.shape[1:], *_strides(stack), 0, 0, 1, 1, 0]
     values, scales = stack.values, stack.scales
     elements = _ELEMENTS.index(stack.format.element), _ELEMENTS.index(scales.dtype)
     sizes = values.shape[1], stack.columns, *_strides(values), *_strides(scales), stack.height, stack.width
-    return [values.data_ptr(), scales.data_ptr(), *elements, *sizes]
+    return [values.data_ptr(), scales.data_ptr(), *elements, *sizes, 0]
 
 
 def _strides(stack: Tensor) -> list[int]:
@@ -82,12 +118,12 @@ def _strides(stack: Tensor) -> list[int]:
 def _call(name: str, dtype: torch.dtype, *arguments: Tensor | list[int] | int) -> None:
     kernel, threads = library(), torch.get_num_threads()
     assert kernel is not None
-    if len(getattr(_thread, "rooms", ())) < threads:
+    if not hasattr(_thread, "rooms") or _thread.rooms.shape[0] < threads:
         _thread.rooms = torch.empty(threads, kernel.room_size(), dtype=torch.uint8, device="cpu")
     getattr(kernel, name)(*map(_for_c, (dtype == torch.bfloat16, *arguments, _thread.rooms, threads)))
 
 
 def _for_c(value: Tensor | list[int] | int) -> Any:
     if isinstance(value, list):
-        return (ctypes.c_int64 * len(value))(*value)
+        return array.array("q", value).tobytes()
     return ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.c_int64(value)

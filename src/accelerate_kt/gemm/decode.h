@@ -13,9 +13,10 @@ constexpr int BITS[] = {32, 16, 16, 8, 8, 4, 4, 8};
 struct Stack {
   const char *values, *scales;
   int64_t element, scale_element, rows, columns, stride, row_stride, scale_stride, scale_row_stride, height, width;
+  const int64_t *order;  // if not null, row `i` is stored as row `order[i]`
 
   const char *at(int64_t expert, int64_t row, int64_t column) const {
-    return values + expert * stride + row * row_stride + column * BITS[element] / 8;
+    return values + expert * stride + (order ? order[row] : row) * row_stride + column * BITS[element] / 8;
   }
 };
 

@@ -1,6 +1,7 @@
 """The two products that experts need, on any device. Rows are sorted: `counts[i]` of them belong to `experts[i]`."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -8,35 +9,55 @@ from torch import Tensor
 
 from accelerate_kt.formats.matrices import Weights
 from accelerate_kt.gemm import compiled
+from accelerate_kt.gemm.rows import Picked, Rows, Total, copied, source_of
 
-Term = tuple[Tensor, Weights]  # [rows, in] and [experts, out, in]
-
-
-def multiply(terms: Sequence[Term], experts: Sequence[int], counts: Sequence[int]) -> Tensor:
-    """The sum of `inputs @ stack[expert].T` over the terms, in the inputs' type or a wider one."""
-    dtype = terms[0][0].dtype
-    # The kernel takes bf16 in pairs.
-    is_paired = all(inputs.shape[1] * inputs.itemsize % 4 == 0 for inputs, _ in terms)
-    if is_paired and _is_compiled_for(dtype, *(part for term in terms for part in term)):
-        return compiled.multiply(terms, experts, counts)
-    results = []
-    for expert, *pieces in zip(experts, *(inputs.split(list(counts)) for inputs, _ in terms), strict=True):
-        first, *others = (
-            (piece, widened(stack, expert, dtype).T) for piece, (_, stack) in zip(pieces, terms, strict=True)
-        )
-        results.append(functools.reduce(lambda total, pair: total.addmm_(*pair), others, torch.mm(*first)))
-    return torch.cat(results) if len(results) > 1 else results[0]
+Term = tuple[Rows, Weights]  # [rows, in] and [experts, out, in]
 
 
-def outer(left: Tensor, right: Tensor, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
+def pick(source: Tensor, order: Tensor) -> Rows:
+    """Rows for several products. torch's need a copy, which is better made once."""
+    return Picked(source, order) if _is_compiled_for([source]) else source.index_select(0, order)
+
+
+def multiply(
+    terms: Sequence[Term], experts: Sequence[int], counts: Sequence[int], total: Total | None = None
+) -> Tensor:
+    """The sum of `inputs @ stack[expert].T` over the terms, in the inputs' type. Or `total.sums`, with that added."""
+    sources = [source_of(rows) for rows, _ in terms]
+    is_paired = all(source.shape[1] * source.itemsize % 4 == 0 for source in sources)  # as the kernel takes bf16
+    if is_paired and _is_compiled_for(sources, *(stack for _, stack in terms)):
+        return compiled.multiply(terms, experts, counts, total)
+    plain, results = [(copied(rows), stack) for rows, stack in terms], []
+    for expert, span in zip(experts, spans(counts), strict=True):
+        first, *others = ((inputs[span], widened(stack, expert, inputs.dtype).T) for inputs, stack in plain)
+        results.append(functools.reduce(lambda result, pair: result.addmm_(*pair), others, torch.mm(*first)))
+    result = torch.cat(results) if len(results) > 1 else results[0]
+    return result if total is None else add(total, result, counts)
+
+
+def add(total: Total, values: Tensor, counts: Sequence[int]) -> Tensor:
+    values = values.to(total.sums.dtype) if total.scales is None else values * total.scales
+    # A GPU adds in any order, so there each expert adds by itself: its rows are all different.
+    for span in spans([sum(counts)] if values.is_cpu else counts):
+        total.sums.index_add_(0, total.order[span], values[span])
+    return total.sums
+
+
+def outer(left: Rows, right: Rows, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
     """Sets `result[expert]` to `left[its rows].T @ right[its rows]`."""
     if result.stride(2) != 1:
         left, right, result = right, left, result.mT
-    if result.dtype == torch.float32 and result.is_contiguous() and _is_compiled_for(left.dtype, left, right):
+    is_direct = result.dtype == torch.float32 and result.is_contiguous()
+    if is_direct and _is_compiled_for([source_of(left), source_of(right)]):
         compiled.outer(left, right, experts, counts, result)
         return
-    for expert, first, second in zip(experts, left.split(list(counts)), right.split(list(counts)), strict=True):
-        result[expert] = first.T @ second
+    left, right = copied(left), copied(right)
+    for expert, span in zip(experts, spans(counts), strict=True):
+        result[expert] = left[span].T @ right[span]
+
+
+def spans(counts: Sequence[int]) -> list[slice]:
+    return [slice(end - count, end) for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
 
 
 def widened(stack: Weights, expert: int, dtype: torch.dtype) -> Tensor:
@@ -50,8 +71,10 @@ def widened(stack: Weights, expert: int, dtype: torch.dtype) -> Tensor:
     return stack[expert : expert + 1].decoded(dtype)[0]
 
 
-def _is_compiled_for(dtype: torch.dtype, *tensors: Weights) -> bool:
-    return not (dtype == torch.bfloat16 and _has_amx()) and compiled.takes(dtype, *tensors)
+def _is_compiled_for(inputs: Sequence[Tensor], *stacks: Weights) -> bool:
+    dtype = inputs[0].dtype
+    is_plain = all(tensor.is_cpu and tensor.is_contiguous() for tensor in inputs)
+    return is_plain and not (dtype == torch.bfloat16 and _has_amx()) and compiled.takes(dtype, *inputs, *stacks)
 
 
 @functools.cache

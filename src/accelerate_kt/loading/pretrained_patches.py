@@ -14,7 +14,7 @@ from packaging.version import Version
 import _accelerate_kt_hook as hook
 from accelerate_kt.config import keys
 from accelerate_kt.config.plugin import KTransformersPlugin, settings_of
-from accelerate_kt.formats.choice import format_of
+from accelerate_kt.formats.choice import format_of, quantisation_of
 from accelerate_kt.patching.patch import apply, around, patches_in
 
 Original = Callable[..., Any]
@@ -56,19 +56,18 @@ def settings_in_force() -> keys.Settings | None:
     until="Never.",
 )
 def get_hf_quantizer(original: Original, config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
+    if settings_in_force() is None:
+        return original(config, asked, *args, **kwargs)
     parts = [config, config.get_text_config(decoder=True)]
-    stored = _as_mapping(next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {}))
+    stored = quantisation_of(config)
     has_experts = any("expert" in name and value for name, value in parts[1].to_dict().items() if name[0] != "_")
-    is_same_method = asked is None or _as_mapping(asked).get("quant_method") == stored.get("quant_method")
-    if stored and has_experts and is_same_method and settings_in_force() is not None and _is_readable(stored):
+    method = asked.get("quant_method") if isinstance(asked, Mapping) else getattr(asked, "quant_method", None)
+    is_same_method = asked is None or method == stored.get("quant_method")
+    if stored and has_experts and is_same_method and _is_readable(stored):
         for part in parts:
             vars(part).pop("quantization_config", None)
         vars(config)[_QUANTISATION], asked = dict(stored), None
     return original(config, asked, *args, **kwargs)
-
-
-def _as_mapping(settings: Any) -> Mapping[str, Any]:
-    return settings if isinstance(settings, Mapping) else settings.to_dict()
 
 
 def _is_readable(settings: Mapping[str, Any]) -> bool:

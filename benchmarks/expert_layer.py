@@ -1,0 +1,93 @@
+"""One MoE block of Qwen3-30B-A3B's shape with rank-8 LoRA, forward and backward. It prints its figures as JSON.
+
+kt-kernel needs an environment of its own, so this is a script that runs in either.
+"""
+
+import argparse
+import json
+import statistics
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+from on_ranks import reset_peak, resident
+
+WIDTH, INNER, CHOSEN, RANK = 2048, 768, 8, 8
+
+
+def one_layer_model(experts, dtype):
+    sizes = {"hidden_size": WIDTH, "moe_intermediate_size": INNER, "num_experts_per_tok": CHOSEN}
+    config = Qwen3MoeConfig(**sizes, num_experts=experts, num_hidden_layers=1, vocab_size=8, norm_topk_prob=True)
+    config.architectures = ["Qwen3MoeForCausalLM"]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    torch.manual_seed(0)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.copy_(torch.randn(parameter.shape[-2:]) * 0.02)
+    return model.requires_grad_(False)
+
+
+def ours(model, form):
+    from accelerate import Accelerator
+    from accelerate.utils import KTransformersPlugin
+    from peft import LoraConfig, get_peft_model
+
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    adapted = get_peft_model(model, LoraConfig(r=RANK, target_modules=[], target_parameters=targets))
+    plugin = KTransformersPlugin(enabled=True, kt_config={"kt_expert_weight_format": form})
+    Accelerator(cpu=True, kt_config=plugin).prepare(adapted)
+
+
+def kt_kernel(model, tokens):
+    from kt_kernel.sft import kt_adapt_peft_lora, wrap_moe_layers_with_kt_wrapper
+
+    settings = {"kt_lora_rank": RANK, "kt_lora_alpha": RANK, "kt_train_mode": "lora", "kt_skip_expert_loading": False}
+    settings |= {"kt_activation_policy": {"cpu": "retain", "gpu": "retain"}}
+    settings |= {"kt_num_threads": torch.get_num_threads(), "kt_model_max_length": tokens}
+    model._kt_wrappers = wrap_moe_layers_with_kt_wrapper(model, settings | {"kt_expert_weight_format": "bf16"})
+    kt_adapt_peft_lora(model)
+
+
+def seconds_for(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def gemm_rate(dtype):
+    """Of a large square product, in the faster of torch's two libraries."""
+    matrix = torch.randn(2048, 2048).to(dtype)
+    ways = (lambda: matrix @ matrix.T, lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
+    return 2 * 2048**3 / min(statistics.median(seconds_for(way) for _ in range(3)) for way in ways)
+
+
+def measure(engine, form, dtype, tokens, experts, steps):
+    gemm_rate(dtype)
+    before, model = resident("VmRSS"), one_layer_model(experts, dtype)
+    kt_kernel(model, max(tokens)) if engine == "kt-kernel" else ours(model, form)
+    block, figures = model.train().model.layers[0].mlp, {}
+    for count in tokens:
+        times, rates = [], []
+        reset_peak()
+        for _ in range(1 + steps):
+            states, grad = torch.randn(2, 1, count, WIDTH).to(dtype)  # so each step routes differently
+            states.requires_grad_()
+            times.append(seconds_for(lambda: block(states).backward(grad)))  # noqa: B023
+            model.zero_grad()
+            rates.append(gemm_rate(dtype))  # beside each step, since a shared machine's speed drifts
+        seconds, work = statistics.median(times[1:]), 2 * 2 * count * CHOSEN * 3 * WIDTH * INNER
+        added = resident("VmHWM") - before
+        figures[count] = {"seconds": seconds, "rate": work / seconds, "gemm": statistics.median(rates), "added": added}
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=["ours", "kt-kernel"], default="ours")
+    parser.add_argument("--form", default="bf16")
+    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.bfloat16)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096])
+    parser.add_argument("--experts", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=5)
+    print(json.dumps(measure(**vars(parser.parse_args()))))

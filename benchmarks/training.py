@@ -1,0 +1,121 @@
+"""Time and peak memory of a training job on the CPU, in processes of its own. It needs Linux."""
+
+import contextlib
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate.utils import KTransformersPlugin
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, logging
+
+import granite
+from accelerate_kt.estimate.memory import DTYPES, Job, estimate
+from accelerate_kt.estimate.shape import shape_of
+from accelerate_kt.estimate.source import build, read_config
+from on_ranks import on_ranks, resident
+
+STOCK_IMPLEMENTATIONS = ("eager", "grouped_mm")  # `batched_mm` copies an expert for each token, and does not fit
+ADAPTERS = {
+    "frozen": {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]},
+    "lora": {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
+
+
+class Run(NamedTuple):
+    job: Job
+    layers: int | None = None
+    model: str = granite.MODEL
+    steps: int = 3  # that are timed, after one that is not
+
+    @property
+    def config(self):
+        config = read_config(self.model)
+        config.num_hidden_layers, config.use_cache = self.layers or config.num_hidden_layers, False
+        return config
+
+    @property
+    def has_masters(self):
+        """Full fine-tuning in bf16 keeps fp32 weights under autocast, on both sides."""
+        return self.job.mode == "full" and self.job.dtype == "bf16"
+
+    def estimated(self):
+        return estimate(shape_of(build(self.config)), self.job, has_gpu=False).host_needed
+
+
+class Figures(NamedTuple):
+    seconds: float
+    peak: int
+    loss: float
+    loading: int  # the most that a rank added while it loaded
+    loaded: int  # and what remained of that
+
+
+def measure(run, stock=None):
+    """`stock` names an experts implementation of Transformers."""
+    peak = 0
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(on_ranks, run.job.ranks, _train, run, stock)
+        while not running.done():
+            peak = max(peak, _resident_in_ranks())
+            time.sleep(0.05)
+    slowest = max(running.result())
+    return slowest._replace(peak=max(peak, slowest.peak))
+
+
+def fastest_stock(run):
+    """The implementation is chosen on two layers."""
+    (times,) = on_ranks(1, _times_of_implementations, run._replace(layers=2, steps=2))
+    return measure(run, name := min(times, key=times.get)), name
+
+
+def _times_of_implementations(run):
+    return {name: _train(run, name).seconds for name in STOCK_IMPLEMENTATIONS}
+
+
+def _train(run, stock):
+    job, accelerator = run.job, None
+    logging.set_verbosity_error()  # about the layers that are left out
+    torch.set_num_threads(max(1, psutil.cpu_count(logical=False) // job.ranks))
+    config, batches = run.config, granite.batches(1 + run.steps, job.ranks, job.tokens)
+    batches %= config.vocab_size
+    if not stock:
+        settings = {"kt_expert_weight_format": job.kt_expert_weight_format, "kt_activation_policy": {"cpu": "retain"}}
+        sharding = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="TRANSFORMER_BASED_WRAP")
+        plugins = {"kt_config": KTransformersPlugin(True, settings), "fsdp_plugin": sharding if job.ranks > 1 else None}
+        accelerator = Accelerator(cpu=True, **plugins)
+    build(config)  # so that what it imports does not count as loading
+    before, dtype = resident("VmRSS"), torch.float32 if run.has_masters else DTYPES[job.dtype]
+    model = AutoModelForCausalLM.from_pretrained(
+        run.model, config=run.config, dtype=dtype, experts_implementation=stock
+    )
+    if job.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    torch.manual_seed(0)
+    if job.mode in ADAPTERS:
+        model = get_peft_model(model, LoraConfig(r=job.lora_rank, **ADAPTERS[job.mode]))
+    optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=2e-5, fused=True)
+    if accelerator:
+        model, optimizer = accelerator.prepare(model, optimizer)
+    loading, loaded, seconds = resident("VmHWM") - before, resident("VmRSS") - before, []
+    for ids in batches:
+        start = time.perf_counter()
+        own = ids[accelerator.process_index if accelerator else 0][None]
+        loss = granite.step(model, optimizer, own, accelerator, autocast=run.has_masters)
+        seconds.append(time.perf_counter() - start)
+    if accelerator:
+        accelerator.end_training()
+    return Figures(statistics.median(seconds[1:]), resident("VmHWM"), loss.item(), loading, loaded)
+
+
+def _resident_in_ranks():
+    """They map the same files, so those count once."""
+    sizes = []
+    for rank in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sizes.append(rank.memory_info())
+    return sum(size.rss - size.shared for size in sizes) + max((size.shared for size in sizes), default=0)

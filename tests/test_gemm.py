@@ -1,0 +1,150 @@
+"""Seeded properties of the grouped products, compiled and in torch, against fp64."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from accelerate_kt.formats.choice import ENCODABLE, format_of
+from accelerate_kt.formats.matrices import one_above_another
+from accelerate_kt.gemm import build, compiled, grouped
+from accelerate_kt.gemm.rows import Picked, Total
+from helpers.commands import ROOT
+from helpers.formats import fp8_settings
+
+FORMS = ["float32", "bfloat16", "float16", "int8", "int4", "fp8", "mxfp4"]
+SIZES = [2, 6, 16, 30, 64, 130, 300, 1100]  # around a vector, a panel and a block
+
+
+def random_stack(form, experts, rows, columns):
+    """With every code of a quantised format in use."""
+    weights = torch.randn(experts, rows, columns)
+    if form in ENCODABLE:
+        return ENCODABLE[form].encode(weights)
+    if form == "fp8":
+        codes = torch.randint(256, weights.shape, dtype=torch.uint8)
+        scales = torch.rand(experts, -(-rows // 8), -(-columns // 16)).to(random.choice([torch.float32, torch.float16]))
+        values = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
+        return format_of(fp8_settings(8, 16)).matrices(values, scales)
+    if form == "mxfp4":
+        blocks = torch.randint(256, (experts, rows, -(-columns // 32), 16), dtype=torch.uint8)
+        scales = torch.randint(120, 130, blocks.shape[:-1], dtype=torch.uint8)
+        return format_of({"quant_method": "mxfp4"}).matrices(blocks, scales)
+    return weights.to(getattr(torch, form))
+
+
+def exact(stack, dtype):
+    return (stack.to(dtype) if isinstance(stack, torch.Tensor) else stack.decoded(dtype)).double()
+
+
+def random_groups():
+    experts = sorted(random.sample(range(4), random.randint(1, 3)))
+    return experts, [random.choice([1, 2, 7, 13, 50, 600]) for _ in experts]
+
+
+def assert_near(actual, expected):
+    assert (actual - expected).norm() <= (1e-5 if actual.dtype == torch.float32 else 0.01) * expected.norm()
+
+
+def check_products(seed, dtype):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    (experts, counts), form = random_groups(), FORMS[seed % len(FORMS)]
+    stack = random_stack(form, 4, random.choice(SIZES[:-1]) + seed % 3, random.choice(SIZES))
+    stack = stack.mT if seed % 2 else stack
+    thin = torch.randn(4, 4, stack.shape[1]).mT
+    terms = [(torch.randn(sum(counts), each.shape[2]).to(dtype), each) for each in (stack, thin)][
+        : random.randint(1, 2)
+    ]
+    expected = sum(
+        torch.cat([rows.double() @ exact(each, dtype)[e].T for e, rows in zip(experts, x.split(counts), strict=True)])
+        for x, each in terms
+    )
+    assert_near(result := grouped.multiply(terms, experts, counts), expected)
+    source, order = torch.randn(9, stack.shape[2]).to(dtype), torch.randint(9, (sum(counts),))
+    total = Total(torch.ones(9, stack.shape[1]), order.flip(0), torch.rand(sum(counts), 1))
+    product = grouped.multiply([(source[order], stack)], experts, counts).double()
+    grouped.multiply([(Picked(source, order), stack)], experts, counts, total)
+    assert_near(
+        total.sums.to(dtype), torch.ones_like(total.sums).double().index_add(0, total.order, product * total.scales)
+    )
+    assert torch.equal(grouped.widened(stack, 1, dtype).double(), exact(stack, dtype)[1])
+
+    left, right = terms[0][0], torch.randn(sum(counts), random.choice(SIZES[:-1]) + 1).to(dtype)
+    sums = torch.full((4, left.shape[1], right.shape[1]), 7.0)
+    sums = sums.mT.contiguous().mT if seed % 3 else sums
+    grouped.outer(left, Picked(right.flip(0), torch.arange(len(right)).flip(0)), experts, counts, sums)
+    for expert, first, second in zip(experts, left.split(counts), right.split(counts), strict=True):
+        assert_near(sums[expert].to(dtype), first.double().T @ second.double())
+    assert (sums[sorted(set(range(4)) - set(experts))] == 7).all()
+    return result, total.sums, sums
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_products_match_their_definition(monkeypatch, dtype, is_compiled):
+    if not is_compiled:
+        monkeypatch.setattr(compiled, "library", lambda: None)
+    for seed in range(42 if is_compiled else 14):
+        check_products(seed, dtype)
+
+
+def test_the_kernel_is_built_wherever_it_can_be():
+    is_supported = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    assert (build.library() is not None) == is_supported
+
+
+def test_the_number_of_threads_changes_no_bit():
+    results = []
+    for threads in (1, 5):
+        torch.set_num_threads(threads)
+        results.append([check_products(seed, torch.float32) for seed in range(7)])
+    torch.testing.assert_close(*results, rtol=0, atol=0 if build.library() else 1e-3)
+
+
+def in_a_process(code, **variables):
+    variables |= {"PYTHONPATH": str(ROOT / "tests")}
+    code = f"import torch; from test_gemm import *; {code}"
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | variables, check=True, capture_output=True)
+
+
+@pytest.mark.commands
+def test_on_a_cpu_with_only_avx2():
+    code = "[check_products(seed, torch.float32) for seed in range(42)]; print(bool(build.library()), build.has_bf16())"
+    assert in_a_process(code, ATEN_CPU_CAPABILITY="avx2").stdout.split() == [
+        str(bool(build.library())).encode(),
+        b"False",
+    ]
+
+
+@pytest.mark.commands
+def test_without_a_compiler_torch_computes_and_the_user_is_told_once(tmp_path):
+    code = "[check_products(seed, torch.float32) for seed in range(7)]"
+    said = in_a_process(code, CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path)).stderr.decode()
+    assert said.count("could not be built") == said.count("no-such-compiler") == bool(build.library())
+
+
+@pytest.mark.parametrize(("name", "error"), [("int8", 0.008), ("int4", 0.095)])
+@pytest.mark.parametrize("columns", [5, 32, 200])
+def test_narrowing_keeps_weights_near(name, error, columns):
+    torch.manual_seed(columns)
+    weights = torch.randn(3, 50, columns) * torch.logspace(-6, 3, 50)[:, None]
+    weights[0, 0] = 0
+    decoded = ENCODABLE[name].encode(weights).decoded(torch.float32)
+    assert (decoded[0, 0] == 0).all()
+    assert ((decoded - weights)[1:].norm(dim=(0, 2)) / weights[1:].norm(dim=(0, 2))).mean() < error
+
+
+@pytest.mark.parametrize("name", ENCODABLE)
+def test_stated_bytes_for_a_weight(name):
+    assert ENCODABLE[name].encode(torch.randn(4, 256)).nbytes == 1024 * ENCODABLE[name].bytes_per_weight
+
+
+@pytest.mark.parametrize("rows", [8, 12, 5])
+def test_joined_matrices_keep_their_scales_where_a_block_is_partial(rows):
+    parts = [random_stack("fp8", 1, rows, 20)[0] for _ in range(2)]
+    expected = torch.cat([part.decoded(torch.float32) for part in parts])
+    assert torch.equal(one_above_another(parts).decoded(torch.float32), expected)

@@ -37,7 +37,10 @@ def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = T
         sharers.setdefault(slot.parameter, []).append(slot)
     work = [(layer, slot) for layer, slot in _matrices(layers) if _needs_storing(slot.parameter, forms[slot])]
     total, is_quiet = sum(len(_experts_here(*item)) for item in work), os.environ.get("LOCAL_RANK", "0") != "0"
-    with together(), tqdm(total=total, desc="Loading experts", unit="matrix", delay=1, disable=is_quiet) as bar:
+    with (
+        together(),
+        tqdm(total=total, desc="Loading experts", unit="matrix", delay=1, mininterval=1, disable=is_quiet) as bar,
+    ):
         for layer, slot in work:
             if _needs_storing(slot.parameter, forms[slot]):
                 slots, stored = sharers.pop(slot.parameter), _stored(layer, slot, forms[slot], bar.update)

@@ -37,6 +37,8 @@ class FileSource:
                 values = stored.read() if index is None else stored.read()[index]
             else:
                 values = widened(stored.matrices()[None if index is None else slice(None)], index or 0, self.dtype)
+            if part.rows is ...:  # it is stored just as the model has it
+                return values
             result.view(-1)[part.positions] = values.flatten()[part.stored_positions].to(self.dtype)
         return result
 

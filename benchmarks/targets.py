@@ -77,8 +77,9 @@ def steps():
             (Run(Job("full", dtype, tokens=1024), layers=8, steps=2), 1.2),
         ]:
             (theirs, name), own = stock(run), ours(run)
-            if abs(own.loss / theirs.loss - 1) > 0.03:
-                raise SystemExit(f"{name_of(run)}: our last loss is {own.loss}, and stock's is {theirs.loss}.")
+            # A truncated model's loss falls so steeply that 16-bit rounding changes its course.
+            compared = 1 if run.has_masters else None
+            torch.testing.assert_close(own.losses[:compared], theirs.losses[:compared], rtol=0.03, atol=0)
             peer = f"stock, `{name}`: {theirs.seconds:.1f} s"
             yield Row(
                 f"Speed of a step: {name_of(run)}", f"{own.seconds:.1f} s", peer, theirs.seconds / own.seconds, target

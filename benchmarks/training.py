@@ -50,7 +50,7 @@ class Run(NamedTuple):
 class Figures(NamedTuple):
     seconds: float
     peak: int
-    loss: float
+    losses: list[float]
     loading: int  # the most that a rank added while it loaded
     loaded: int  # and what remained of that
 
@@ -101,15 +101,15 @@ def _train(run, stock):
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=2e-5, fused=True)
     if accelerator:
         model, optimizer = accelerator.prepare(model, optimizer)
-    loading, loaded, seconds = resident("VmHWM") - before, resident("VmRSS") - before, []
+    loading, loaded, seconds, losses = resident("VmHWM") - before, resident("VmRSS") - before, [], []
     for ids in batches:
         start = time.perf_counter()
         own = ids[accelerator.process_index if accelerator else 0][None]
-        loss = granite.step(model, optimizer, own, accelerator, autocast=run.has_masters)
+        losses.append(granite.step(model, optimizer, own, accelerator, autocast=run.has_masters).item())
         seconds.append(time.perf_counter() - start)
     if accelerator:
         accelerator.end_training()
-    return Figures(statistics.median(seconds[1:]), resident("VmHWM"), loss.item(), loading, loaded)
+    return Figures(statistics.median(seconds[1:]), resident("VmHWM"), losses, loading, loaded)
 
 
 def _resident_in_ranks():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import shutil
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 import transformers
 from datasets import Dataset
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from trl import SFTConfig, SFTTrainer
 
 import accelerate_kt
@@ -206,12 +206,96 @@ def test_experts_that_are_unfrozen_later_train_in_the_type_that_was_asked_for(ch
     assert_matches([train_prepared(accelerator, model, optimizer)], expected, 5e-5)
 
 
+def test_evaluating_keeps_masters_and_freezing_them_keeps_them_in_checkpoints(checkpoint, tmp_path):
+    accelerator, model, optimizer = load_and_prepare(checkpoint(), "qwen", "full", "bf16")
+    train_prepared(accelerator, model, optimizer, range(1))
+    assert accelerate_kt.describe(accelerator.prepare_model(model, evaluation_mode=True)).weight_format == "fp32"
+    trained = accelerator.prepare_model(for_mode(model, "qwen", "frozen")).model.layers[0].mlp.experts.down_proj
+    accelerator.save_state(tmp_path)
+    accelerator, model, _ = load_and_prepare(checkpoint(), "qwen", "full")
+    accelerator.load_state(tmp_path)
+    assert torch.equal(model.model.layers[0].mlp.experts.down_proj, trained.float())
+
+
+def after_a_forward_pass(folder):
+    logits(model := load(folder))
+    return model
+
+
+@pytest.mark.parametrize("loader", [ours, after_a_forward_pass])
+def test_experts_that_are_kept_in_bf16_behave_as_the_fp32_that_was_asked_for(checkpoint, loader):
+    def used(model):
+        first, second = (layer.mlp.experts for layer in model.model.layers)
+        first.down_proj.data[0].zero_()
+        second.load_state_dict({"down_proj": second.down_proj.detach() + 1e-4}, strict=False)
+        return for_mode(model, "qwen", "lora").merge_and_unload().state_dict()
+
+    expected = used(plain_model(checkpoint()))
+    launched()
+    model = loader(checkpoint())
+    assert sum(parameter.detach().norm() for parameter in model.parameters()) > 0
+    assert accelerate_kt.describe(model).weight_format == "bf16"
+    torch.testing.assert_close(used(model), expected, rtol=0, atol=0)
+
+
+def load_nearby_weights(folder, form):
+    accelerator, model, _ = load_and_prepare(folder, "qwen", "frozen", form)
+    name, before = "model.layers.0.mlp.experts.down_proj", accelerator.get_state_dict(model)
+    model.load_state_dict({name: model.state_dict()[name].float() + 1e-4}, strict=False)
+    after = accelerator.get_state_dict(model)
+    return after[name] - before[name] if before else None
+
+
+@pytest.mark.parametrize("form", [None, "int8"])
+def test_loading_into_split_experts_does_not_round(ranks, checkpoint, form):
+    assert (ranks(2).run(load_nearby_weights, checkpoint(), form)[0] - 1e-4).abs().max() < 1e-6
+
+
+def test_no_write_to_quantised_experts_is_lost(checkpoint, tmp_path):
+    launched("int4")
+    experts = ours(checkpoint()).requires_grad_(False).model.layers[0].mlp.experts
+    values = experts.down_proj.clone()
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        experts.down_proj[0].zero_()
+    save_file(experts.state_dict(), tmp_path / "saved")
+    assert torch.equal(load_file(tmp_path / "saved")["down_proj"], values)
+    backup, experts.down_proj.data = experts.down_proj.data, torch.zeros_like(values)
+    experts.down_proj.data = backup
+    assert torch.equal(experts.down_proj, values)
+
+
+def test_a_quantised_checkpoint_that_has_run_can_still_train_in_full(checkpoint):
+    expected = train_plain(plain_model(folder := checkpoint("qwen", "fp8")))
+    assert_matches([load_and_train(folder, "qwen", "full", None, after_a_forward_pass)[0]], expected, 5e-5)
+
+
+def test_an_expert_of_another_shape_is_refused(checkpoint, tmp_path):
+    folder, name = shutil.copytree(checkpoint(), tmp_path / "copy"), "model.layers.0.mlp.experts.3.down_proj.weight"
+    for file in folder.glob("*.safetensors"):
+        tensors = {key: value.repeat(1, 2) if key == name else value.clone() for key, value in load_file(file).items()}
+        save_file(tensors, file)
+    launched()
+    with pytest.raises(RuntimeError, match="conversion"):
+        load(folder)
+
+
+def refuse_other_format(folder):
+    with pytest.raises(RuntimeError, match="Ranks disagree on `kt_expert_weight_format`"):
+        load_and_prepare(folder, "qwen", "lora", ["int4", None][torch.distributed.get_rank()])
+
+
+def test_ranks_must_agree_on_the_format(ranks, checkpoint):
+    ranks(2).run(refuse_other_format, checkpoint())
+
+
 def refuse_full(folder, form, loader):
     with pytest.raises(ValueError, match=r"stored as (int4|fp8), which cannot be trained.*set .* to bf16"):
         load_and_prepare(folder, "qwen", "full", form, loader)
 
 
-@pytest.mark.parametrize(("size", "method", "form", "loader"), [(2, None, "int4", load), (1, "fp8", None, ours)])
+@pytest.mark.parametrize(
+    ("size", "method", "form", "loader"), [(2, None, "int4", load), (1, "fp8", None, ours), (2, "fp8", None, ours)]
+)
 def test_full_fine_tuning_of_a_quantised_format_is_refused(ranks, checkpoint, size, method, form, loader):
     ranks(size).run(refuse_full, checkpoint("qwen", method), form, loader)
 
@@ -324,6 +408,6 @@ def test_an_unchanged_script_that_loads_before_it_imports_accelerate(checkpoint,
     )
     (tmp_path / "script.py").write_text(script)
     flags = "--use_kt", "--kt_expert_weight_format", "int4", "--num_processes", 2
-    log = launch(tmp_path, *flags, "script.py", os.fspath(checkpoint("qwen", "fp8")))
-    assert log.count("Unread weights") == 2
-    assert "as int4" in log
+    result = launch(tmp_path, *flags, "script.py", checkpoint("qwen", "fp8"))
+    assert result.stdout.count("Unread weights") == 2
+    assert "as int4" in result.stderr

@@ -3,6 +3,8 @@
 import copy
 import os
 import random
+import re
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -14,6 +16,7 @@ from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.kernel import Options, run_experts
 from accelerate_kt.experts.streaming import Streamer
 from helpers import late_device
+from helpers.commands import ROOT, run
 from helpers.loading import narrowed
 from helpers.models import build
 from helpers.training import assert_matches, batch, make_accelerator, make_optimizer, train_plain, train_prepared
@@ -151,7 +154,9 @@ def train_on_stand_in(options, settings):
 
     torch.distributed.all_to_all_single = all_to_all
     try:
-        return train_prepared(accelerator, model, optimizer), {on_world for shape, on_world in groups if shape == (16,)}
+        return train_prepared(accelerator, model, optimizer), {
+            on_world for shape, on_world in groups if shape in ((16,), ())
+        }
     finally:
         torch.distributed.all_to_all_single = original
 
@@ -173,7 +178,7 @@ def train_on_stand_in(options, settings):
 def test_trains_with_late_copies_on_any_number_of_ranks(ranks, size, options, settings):
     records, groups = zip(*ranks(size).run(train_on_stand_in, options, settings), strict=True)
     assert_matches(records, train_plain(narrowed(build(**options), settings.get("expert_weight_format"))))
-    if size > 1 and options["kind"] != "listed":
+    if size > 1:
         assert set(map(frozenset, groups)) == {frozenset([True])}  # tokens travel on the device's group
 
 
@@ -232,3 +237,10 @@ def test_checkpointed_activations_can_stay_on_the_host(monkeypatch, place):
     with on_stand_in(LateStreamer if place == "cpu" else Streamer):
         prepared = accelerator.prepare(model, make_optimizer(model))
     assert_matches([train_prepared(accelerator, *prepared)], train_plain(build("qwen", "lora")), tolerance=1e-4)
+
+
+@pytest.mark.commands
+def test_the_benchmark_runs_on_the_stand_in():
+    output = run(sys.executable, ROOT / "benchmarks" / "streaming.py", CUDA_VISIBLE_DEVICES="").stdout
+    assert len(re.findall(r"(?m)^\| .* \| \d+ \| [\d,]+ \| 0.0 GB", output)) == 5 * 2
+    assert len(re.findall(r"(?m)^\| gpu .* \d+% \|", output)) == 2

@@ -1,15 +1,20 @@
 """This machine's memory and NUMA nodes."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
+import torch
 
 import accelerate_kt_doctor
 
 _NODES = Path("/sys/devices/system/node")
+_LARGE, _CACHE_LINE = 2**22, 64  # bytes
 _bound_to_one_of = 1  # nodes
 
 
@@ -18,6 +23,16 @@ def host_memory(with_swap: bool = False) -> float:
     limits = re.findall(r"container may use ([\d.]+) GiB", accelerate_kt_doctor.machine({})["Memory"])
     memory = min([psutil.virtual_memory().total, *(float(limit) * 2**30 for limit in limits)])
     return memory + with_swap * psutil.swap_memory().total
+
+
+def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """NumPy asks Linux for huge pages, and torch does not. A large tensor is then much quicker to fill."""
+    if (size := math.prod(shape) * dtype.itemsize) < _LARGE:
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return torch.frombuffer(
+        room.data, dtype=dtype, count=math.prod(shape), offset=-room.ctypes.data % _CACHE_LINE
+    ).view(*shape)
 
 
 def local_ranks() -> int:

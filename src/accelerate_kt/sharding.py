@@ -8,6 +8,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from accelerate_kt.checkpoints.save_pretrained import gather_before_saving
+from accelerate_kt.config import keys
+from accelerate_kt.config.plugin import settings_of
 from accelerate_kt.experts.attach import host_slots, require_loaded
 from accelerate_kt.experts.listed import ListedLayer
 from accelerate_kt.experts.placement import give_fp32_masters, hidden
@@ -102,6 +104,9 @@ def _require_splittable(accelerator: Any, model: nn.Module, ranks: HostRanks) ->
         if ranks.rank == 0:
             require_loaded(model)
     _require_same_experts(model, ranks)
+    settings = settings_of(accelerator.state.kt_config)
+    for key in (keys.EXPERT_WEIGHT_FORMAT, keys.EXPERT_DEVICE):
+        ranks.require_same(settings.get(key, key.default), f"`{key.name}`")
 
 
 def _require_scalable(accelerator: Any, model: nn.Module) -> None:
@@ -114,7 +119,7 @@ def _require_scalable(accelerator: Any, model: nn.Module) -> None:
 
 def _require_same_experts(model: nn.Module, ranks: HostRanks) -> None:
     own = [
-        f"`{layer.name}` with {layer.asked_types.get(slot, slot.parameter.dtype)} {tuple(slot.parameter.shape)}, "
+        f"`{layer.name}` with {slot.parameter.dtype} {tuple(slot.parameter.shape)}, "
         f"requires_grad={slot.parameter.requires_grad}"
         for layer in hosted_layers(model)
         for slot in layer.slots()

@@ -1,7 +1,7 @@
 """The plugin that switches host experts on, and the settings that it stands for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from accelerate.utils import DistributedType
@@ -89,4 +89,6 @@ def settings_of(plugin: KTransformersPlugin) -> keys.Settings:
         given = {name: value for name, value in given.items() if name not in keys.PYTHON_ONLY}
     elif hasattr(given, keys.NUM_THREADS.name):  # kt-kernel's KTConfig
         given = {key.name: getattr(given, key.name, None) for key in keys.KEYS if key.reader == "engine"}
+        if is_dataclass(policy := given[keys.ACTIVATION_POLICY_KEY.name]):
+            given[keys.ACTIVATION_POLICY_KEY.name] = vars(policy)
     return keys.settings_from_environment() | keys.settings_from_mapping(given, "the plugin's `kt_config`")

@@ -54,6 +54,21 @@ class Unread(Content):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
+class Narrowed(Content):
+    """In a smaller floating type. Writing to it, or taking a view of it, widens it for good."""
+
+    is_in_memory = True
+    matrices: Tensor
+    digest_parts: Parts
+
+    def values(self) -> Tensor:
+        return self.matrices.to(self.dtype, copy=True).view(self.shape)
+
+    def stays_after(self, is_write: bool) -> bool:
+        return False
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Quantised(Content):
     """Reading it decodes a copy. Writing to it, as a merge does, widens it for good."""
 
@@ -67,6 +82,9 @@ class Quantised(Content):
         for expert, matrix in enumerate(local):
             matrix.copy_(widened(self.matrices, expert, self.dtype))
         return local.view(self.shape) if self.ranks is None else as_shard(local, self.shape, self.ranks)
+
+    def copy(self) -> Tensor:
+        return super().copy() if self.ranks is None else self.values()  # a DTensor cannot be an inference tensor
 
     def stays_after(self, is_write: bool) -> bool:
         if is_write and self.ranks is not None:
@@ -90,13 +108,22 @@ def quantised(tensor: Tensor) -> Quantised | None:
     return content if isinstance(content := content_of(tensor), Quantised) else None
 
 
+def compact(tensor: Tensor) -> Narrowed | Quantised | None:
+    return content if isinstance(content := content_of(tensor), Narrowed | Quantised) else None
+
+
+def form_of(tensor: Tensor) -> torch.dtype | Format:
+    weights = tensor if (content := compact(tensor)) is None else content.matrices
+    return weights.format if isinstance(weights, Matrices) else weights.dtype
+
+
 def decoded(tensor: Tensor) -> Tensor:
-    return tensor if (content := quantised(tensor)) is None else content.values()
+    return tensor if (content := compact(tensor)) is None else content.values()
 
 
 def local_weights(parameter: Tensor) -> Weights:
     """As the engine takes them: this rank's matrices."""
-    if content := quantised(parameter):
+    if content := compact(parameter):
         return content.matrices
     local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
     return local[None] if local.ndim == 2 else local[:]

@@ -19,6 +19,7 @@ from accelerate_kt.experts.schedule import Step, schedule
 from accelerate_kt.experts.streaming import Streamer
 from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.grouped import multiply
+from accelerate_kt.host import empty_on_host
 
 
 class Options(NamedTuple):
@@ -69,12 +70,17 @@ def _saved(ctx: Any) -> list[Any]:
 
 def _room_for_grads(held: Sequence[Any], needed: Sequence[bool], busy: set[int]) -> Grads:
     """Zeros, not None, for an expert without tokens: that is what stock code gives, and other ranks wait for it."""
-    grads = [torch.empty_like(tensor) if is_needed else None for tensor, is_needed in zip(held, needed, strict=True)]
+    grads = [_empty_like(tensor) if is_needed else None for tensor, is_needed in zip(held, needed, strict=True)]
     if idle := sorted(set(range(len(held[0]))) - busy):
         for grad in grads:
             if grad is not None:
                 grad[idle] = 0
     return grads
+
+
+def _empty_like(stack: Tensor) -> Tensor:
+    is_transposed = stack.ndim == 3 and stack.stride(2) != 1
+    return empty_on_host(stack.mT.shape, stack.dtype).mT if is_transposed else empty_on_host(stack.shape, stack.dtype)
 
 
 def _projections(held: Sequence[Any]) -> tuple[Projection, Projection]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from accelerate_kt.digest import Parts
-from accelerate_kt.experts.contents import quantised
+from accelerate_kt.experts.contents import compact, decoded, form_of, quantised
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.stand_ins import StandIn, make_plain
 from accelerate_kt.experts.storing import Form, name_of
 from accelerate_kt.experts.streaming import Streamer
+from accelerate_kt.formats.matrices import Weights
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _TRIAL_WEIGHTS = 2**27  # enough groups for a streamer to use a buffer twice
@@ -42,7 +43,8 @@ class ExpertLayer(ABC):
         self.ranks: HostRanks | None = None  # set once the experts are split
         self.first_digests: dict[Slot, Parts] = {}  # of this rank's weights as they were loaded
         self.form: Form | None = None  # that the user chose for frozen weights
-        self.asked_types: dict[Slot, torch.dtype] = {}  # of plain weights that are kept in another
+        self.asked_types: dict[Slot, torch.dtype] = {}  # of split stacks that are kept in another
+        self.keeps_published = False  # a quantised checkpoint's experts are then never widened to train
         self.retains = False
         self.streamer: Streamer | None = None
 
@@ -59,8 +61,8 @@ class ExpertLayer(ABC):
         """Send the experts' forward passes to the engine. Safe to repeat."""
 
     @abstractmethod
-    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> tuple[Tensor, Tensor]:
-        """The outputs and input gradients of some of this rank's experts, each on so many seeded tokens."""
+    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
+        """The outputs of some of this rank's experts on seeded tokens, and the gradients of those and of a bias."""
 
     def matrix_slots(self) -> list[Slot]:
         return [slot for slot in self.slots() if not slot.is_adapter and not slot.name.endswith("bias")]
@@ -70,14 +72,18 @@ class ExpertLayer(ABC):
         slot = self.matrix_slots()[0]
         return self.asked_types.get(slot, slot.parameter.dtype)
 
+    @property
+    def token_device(self) -> torch.device:
+        return torch.device("cpu") if self.streamer is None else self.streamer.device
+
     def stored_as(self) -> set[str]:
         held = [slot.parameter for slot in self.matrix_slots() if slot.parameter.numel()]
-        return {name_of(content.matrices.format if (content := quantised(p)) else p.dtype) for p in held}
+        return {name_of(form_of(p)) for p in held}
 
     def widen(self, slot: Slot) -> None:
         """Give a weight the type in which it was asked for, before it changes."""
-        if held := quantised(parameter := slot.parameter):
-            if held.ranks is None:
+        if held := compact(parameter := slot.parameter):
+            if getattr(held, "ranks", None) is None:
                 make_plain(parameter, held.values())
             else:
                 slot.module._parameters[slot.name] = nn.Parameter(held.values(), parameter.requires_grad)
@@ -87,6 +93,17 @@ class ExpertLayer(ABC):
             slot.module._parameters.update(others)
             nn.Module._apply(slot.module, lambda tensor: tensor.to(dtype), recurse=False)  # which keeps its identity
             slot.module._parameters.update({name: kept[name] for name in others})
+
+    def widen_before_loading(self) -> None:
+        """`load_state_dict` would round the new weights."""
+        for slot in self.matrix_slots():
+            slot.module.register_load_state_dict_pre_hook(functools.partial(self._load, slot))
+
+    def _load(self, slot: Slot, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        if prefix + slot.name in state:
+            self.widen(slot)
+            if isinstance(value := state[prefix + slot.name], Tensor):
+                state[prefix + slot.name] = decoded(value)
 
     def widen_before_merging(self, wrapper: Any, slots: Iterable[Slot]) -> None:
         """Most of an adapter's update would be rounded away in a narrower form."""
@@ -117,14 +134,18 @@ class ExpertLayer(ABC):
         return min(len(self.local_experts), max(1, _TRIAL_WEIGHTS // weights))
 
     def _try(
-        self, run: Callable[[Tensor], Tensor], shape: tuple[int, ...], dtype: torch.dtype, streamer: Streamer | None
-    ) -> tuple[Tensor, Tensor]:
-        tokens = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
+        self, run: Callable[[Tensor, Tensor], Tensor], weight: Weights, tokens: int, dtype: torch.dtype, streamer: Any
+    ) -> list[Tensor]:
+        """`run` takes the tokens, and a bias for `weight`."""
+        inputs = torch.randn(tokens, weight.shape[2], generator=torch.Generator().manual_seed(0), device="cpu").to(
+            dtype
+        )
+        bias = torch.zeros(weight.shape[:2], device="cpu", requires_grad=True)
         with torch.enable_grad():
-            tokens = tokens.to("cpu" if streamer is None else streamer.device).requires_grad_()
-            outputs = run(tokens)
-            (grad,) = torch.autograd.grad(outputs, tokens, outputs.detach())
-        return outputs.detach().cpu(), grad.cpu()
+            inputs = inputs.to("cpu" if streamer is None else streamer.device).requires_grad_()
+            outputs = run(inputs, bias)
+            grads = torch.autograd.grad(outputs, [inputs, bias], outputs.detach())
+        return [tensor.detach().cpu() for tensor in (outputs, *grads)]
 
     def trains(self) -> bool:
         return any(slot.parameter.requires_grad for slot in self.slots())

@@ -74,20 +74,21 @@ class ListedLayer(ExpertLayer):
         projection = Projection(local_weights(self.weight_for_pass(slot)), None if bias is None else bias[None])
         return linear(input, projection, Options(self._streamer, retained if self.retains else None))
 
-    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> tuple[Tensor, Tensor]:
+    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
         held = [slot.parameter.detach() for slot in self.matrix_slots() if slot.expert in self.local_experts]
         alike = [Projection(local_weights(weight)) for weight in held if weight.shape == held[0].shape]
 
-        def on(inputs: Tensor) -> Tensor:
+        def on(inputs: Tensor, bias: Tensor) -> Tensor:
             chosen = alike[: self._trial_size(held[0].numel())]
-            return torch.stack([linear(inputs, projection, Options(streamer)) for projection in chosen]).mean(0)
+            return torch.stack([linear(inputs, each._replace(bias=bias), Options(streamer)) for each in chosen]).mean(0)
 
-        return self._try(on, (tokens, held[0].shape[1]), dtype, streamer)
+        return self._try(on, alike[0].weight, tokens, dtype, streamer)
 
     @torch.compiler.disable
     def _enter_block(self, block: nn.Module, args: Any) -> None:
         if self.ranks is not None:
-            self._exchange, self._needs_grad = Exchange(self.ranks, self.name), self.trains()
+            self._exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
+            self._needs_grad = self.trains()
 
     @torch.compiler.disable
     def _leave_block(self, block: nn.Module, args: Any, output: Any) -> Any:
@@ -120,7 +121,7 @@ class ListedLayer(ExpertLayer):
         (tokens,) = arguments
         if self.ranks is None:
             return self._run(expert, tokens.to(precision_of(tokens)))
-        inputs = tokens.to(precision_of(tokens)).cpu()
+        inputs = tokens.to(precision_of(tokens)).to(self.token_device)
         if self._exchange is None:
             raise RuntimeError(
                 f"An expert in `{self.name}` was called from outside its {type(self.block).__name__}. With experts "
@@ -143,7 +144,7 @@ class ListedLayer(ExpertLayer):
     def _serve(self, exchange: Exchange, requests: list[Any], inputs: Tensor | None) -> Tensor:
         """One round. Returns the answer to this rank's own request, which is empty if it made none."""
         ranks = exchange.ranks
-        nothing = torch.empty(0, device="cpu", dtype=next(filter(None, requests)).dtype)
+        nothing = torch.empty(0, device=self.token_device, dtype=next(filter(None, requests)).dtype)
         own = requests[ranks.rank]
         is_owner = [own is not None and own.expert in part for part in ranks.parts(self.num_experts)]
         served = [r if r is not None and r.expert in self.local_experts else None for r in requests]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from accelerate_kt.digest import digest_of, local_parts
-from accelerate_kt.experts.contents import Quantised, as_shard, quantised, unread
+from accelerate_kt.experts.contents import Narrowed, Quantised, as_shard, form_of, quantised, unread
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.registry import hosted_layers
@@ -20,6 +20,7 @@ from accelerate_kt.experts.storing import Form, bytes_per_weight, form_for, name
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices
 from accelerate_kt.host import host_memory, local_ranks
+from accelerate_kt.log import announce
 
 
 def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = True) -> None:
@@ -58,19 +59,26 @@ def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
 
 def _form(layer: ExpertLayer, slot: Slot, may_train: bool) -> Form:
     trains = may_train and slot.parameter.requires_grad
-    form = form_for(slot.parameter, layer.form, trains)
+    if trains and not isinstance(layer.form, Format) and (layer.form is not None or not layer.keeps_published):
+        _unsettle(slot.parameter)
+    # To evaluate a model must not narrow the masters with which it trains.
+    has_masters = slot.parameter.requires_grad and not may_train and slot in layer.first_digests
+    form = form_for(slot.parameter, None if has_masters else layer.form, trains)
+    if trains and layer.keeps_published and layer.form is None and (content := unread(slot.parameter)):
+        form = content.source.format or form
     if trains and isinstance(form, Format):
         raise layer.untrainable(form)
-    if trains and slot in layer.asked_types:
-        layer.widen(slot)
-        return slot.parameter.dtype
     return form
 
 
+def _unsettle(parameter: nn.Parameter) -> None:
+    """If it ran before `prepare`, it may have been stored for another use."""
+    if (held := quantised(parameter)) and held.origin:
+        stand_in_for(parameter, held.origin.cast(held.dtype))
+
+
 def _needs_storing(parameter: nn.Parameter, form: Form) -> bool:
-    if held := quantised(parameter):
-        return name_of(held.matrices.format) != name_of(form)
-    return bool(unread(parameter)) or (parameter.dtype != form and parameter.numel() > 0)
+    return bool(unread(parameter)) or (name_of(form_of(parameter)) != name_of(form) and parameter.numel() > 0)
 
 
 def _experts_here(layer: ExpertLayer, slot: Slot) -> range:
@@ -83,17 +91,18 @@ def _stored(layer: ExpertLayer, slot: Slot, form: Form, progress: Callable[[], A
     first = 0 if origin else experts.start  # else it is this rank's part already
     weights, parts = store(parameter, range(experts.start - first, experts.stop - first), form, first, progress)
     ranks, shape, dtype = layer.ranks if slot.expert is None else None, parameter.shape, parameter.dtype
-    layer.first_digests.pop(slot, None)
     if isinstance(weights, Matrices):
         if earlier := quantised(parameter):
             parts, origin = earlier.digest_parts, earlier.origin
-        dtype, origin = layer.asked_types.pop(slot, dtype), origin if layer.ranks is None else None
+        origin = origin if layer.ranks is None else None
         content = Quantised(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, ranks=ranks, origin=origin)
         return StandIn(content, parameter.requires_grad) if ranks else stand_in_for(parameter, content)
-    if weights.dtype != dtype:
-        layer.asked_types.setdefault(slot, dtype)
-    if ranks is not None:
+    if ranks is not None:  # a stack that is split stays a DTensor, which is what other code expects of it
+        if weights.dtype != dtype:
+            layer.asked_types[slot] = dtype
         return nn.Parameter(as_shard(weights, shape, ranks), parameter.requires_grad)
+    if weights.dtype != dtype:
+        return stand_in_for(parameter, Narrowed(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts))
     make_plain(parameter, weights.view(shape))
     return parameter
 
@@ -102,9 +111,8 @@ def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
     """What every rank can read from its own files is left for `_store`. Rank 0 sends the rest."""
     slots = [slot for layer in layers for slot in layer.slots()]
     for slot in slots:
-        if (held := quantised(slot.parameter)) and held.origin:  # it ran before `prepare`
-            stand_in_for(slot.parameter, held.origin.cast(held.dtype))
-    shares = ranks.share(([bool(unread(slot.parameter)) for slot in slots], _sample(slots)))
+        _unsettle(slot.parameter)
+    shares = ranks.share(([bool(unread(slot.parameter)) for slot in slots], _sample(layers)))
     has_same_files = all(sample == shares[0][1] for _, sample in shares)
     is_unread = dict(zip(slots, map(all, zip(*(flags for flags, _ in shares), strict=True)), strict=True))
     replacements: dict[nn.Parameter, nn.Parameter] = {}
@@ -125,16 +133,17 @@ def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
                     make_plain(whole, torch.empty(0, dtype=whole.dtype, device=whole.device))
             slot.module._parameters[slot.name] = replacements[whole]
         layer.ranks = ranks
+        layer.widen_before_loading()
 
 
 def _no_rows(like: Tensor) -> Tensor:
     return torch.empty(0, *like.shape[1:], dtype=like.dtype, device="cpu")
 
 
-def _sample(slots: list[Slot]) -> list[int]:
-    """Tells one checkpoint from another, by the first and the last of its matrices."""
-    contents = [content for slot in slots if (content := unread(slot.parameter))]
-    return [digest_of([local_parts(content.read(0))]) for content in contents[:1] + contents[-1:]]
+def _sample(layers: list[ExpertLayer]) -> list[int]:
+    """Tells one checkpoint from another, by one matrix of each layer."""
+    contents = [unread(layer.matrix_slots()[0].parameter) for layer in layers]
+    return [digest_of([local_parts(content.read(0))]) for content in contents if content]
 
 
 def _require_room(
@@ -144,15 +153,13 @@ def _require_room(
     if not any(unread(slot.parameter) for slot in forms):
         return
     share = 1 if ranks is None else local_ranks() / ranks.size
-    sizes = {
-        slot.parameter: 8
-        if may_train and slot.parameter.requires_grad
-        else bytes_per_weight(forms.get(slot, torch.bfloat16))
-        for layer in layers
-        for slot in layer.slots()
-    }
-    needed = share * sum(parameter.numel() * size for parameter, size in sizes.items())
-    if needed > (present := host_memory(with_swap=True)):
+    slots = {slot.parameter: slot for layer in layers for slot in layer.slots()}
+    trained = share * sum(p.numel() for p in slots if may_train and p.requires_grad)
+    frozen = [(p, forms.get(slot, p.dtype)) for p, slot in slots.items() if not (may_train and p.requires_grad)]
+    needed = 8 * trained + share * sum(p.numel() * bytes_per_weight(form) for p, form in frozen)
+    if needed <= (present := host_memory(with_swap=True)) < needed + 8 * trained:
+        announce(f"With AdamW, the experts will need more than this machine's {present / 1e9:,.1f} GB.")
+    if needed > present:
         name = getattr(getattr(model, "config", None), "name_or_path", "") or "MODEL"
         raise MemoryError(
             f"The experts need at least {needed / 1e9:,.1f} GB on this machine, which has {present / 1e9:,.1f} GB, so "

@@ -47,17 +47,18 @@ class StackedLayer(ExpertLayer):
         self._lora = StackedLora(self, lora_wrappers)
         self._lora.take_over()
 
-    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> tuple[Tensor, Tensor]:
+    def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
         stacks = [local_weights(getattr(self.module, name).detach()) for name in (self._up, DOWN)]
         up, down = (self._formula.projection(stack, None) for stack in stacks)
         experts = self._trial_size(sum(stack.shape[1:].numel() for stack in stacks))
         choices = torch.arange(experts, device="cpu").expand(tokens, -1)
-        run = functools.partial(run_experts, up=up, activation=self._formula.activation_of(self.module), down=down)
+        run = functools.partial(run_experts, activation=self._formula.activation_of(self.module), down=down)
 
-        def on(inputs: Tensor) -> Tensor:
-            return run(inputs, choices, inputs.new_ones(choices.shape) / experts, options=Options(streamer))
+        def on(inputs: Tensor, bias: Tensor) -> Tensor:
+            weights = inputs.new_ones(choices.shape) / experts
+            return run(inputs, choices, weights, up._replace(bias=bias), options=Options(streamer))
 
-        return self._try(on, (tokens, up.weight.shape[2]), dtype, streamer)
+        return self._try(on, up.weight, tokens, dtype, streamer)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -78,10 +79,9 @@ class StackedLayer(ExpertLayer):
                 f"weights {tuple(weights.shape)}. Pass one weight for each index, and one row of each for each token."
             )
         run = self._run_local if self.ranks is None else self._run_split
-        place = "cpu" if self.streamer is None else self.streamer.device
-        inputs = tokens.to(precision_of(tokens)).to(place)
+        inputs = tokens.to(precision_of(tokens)).to(self.token_device)
         with without_autocast(inputs):
-            result = run(inputs, choices.cpu().long(), weights.to(place))
+            result = run(inputs, choices.cpu().long(), weights.to(self.token_device))
         return result.to(tokens.device).to(tokens.dtype)
 
     def _run_split(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

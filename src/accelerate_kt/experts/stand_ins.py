@@ -6,9 +6,10 @@ behind a stand-in is a single NaN, so that code which got around that could not 
 
 import dataclasses
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +17,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _FACTS = frozenset(
     {
-        *(
-            "shape",
-            "size",
-            "ndim",
-            "dim",
-            "numel",
-            "nelement",
-            "__len__",
-            "dtype",
-            "itemsize",
-            "element_size",
-            "nbytes",
-        ),
+        *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__"),
+        *("dtype", "itemsize", "element_size", "nbytes"),
         *("device", "get_device", "layout", "is_floating_point", "is_complex", "is_meta", "is_cpu", "is_cuda"),
         *("is_sparse", "is_nested", "is_quantized", "requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf"),
         *("_version", "__hash__", "_has_compatible_shallow_copy_type"),
     }
 )
-_PLACES = frozenset({"data_ptr", "untyped_storage", "storage", "storage_offset", "stride", "is_contiguous"})
+_PLACES = frozenset({"data_ptr", "untyped_storage", "storage", "storage_offset", "stride"})
 _CASTS = frozenset({"to", "cpu", "float", "double", "half", "bfloat16"})
 _WRITES = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__"})
 
@@ -43,9 +33,11 @@ _WRITES = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv_
 class Content(ABC):
     """Shared by a parameter and its detached views."""
 
+    is_in_memory: ClassVar[bool] = False  # and loses nothing, so that it is quick to widen for each use
     shape: torch.Size
     dtype: torch.dtype
     plain: Tensor | None = None  # once it is an ordinary tensor
+    views: list[weakref.ref[Any]] = dataclasses.field(default_factory=list, init=False)
 
     @abstractmethod
     def values(self) -> Tensor: ...
@@ -53,6 +45,11 @@ class Content(ABC):
     @abstractmethod
     def stays_after(self, is_write: bool) -> bool:
         """Whether it is still a stand-in after being used."""
+
+    def copy(self) -> Tensor:
+        """To read from. torch refuses a write to it or to a view of it, which would be lost."""
+        with torch.inference_mode():
+            return self.values()
 
     def cast(self, dtype: torch.dtype) -> Self:
         return dataclasses.replace(self, dtype=dtype)
@@ -73,10 +70,10 @@ class StandIn(nn.Parameter):
         return memo.setdefault(id(self), StandIn(content.cast(content.dtype), self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(_real(self, False).detach(), self.requires_grad).__reduce_ex__(protocol)
+        return nn.Parameter(_real(self, False).detach().clone(), self.requires_grad).__reduce_ex__(protocol)
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, verb = kwargs or {}, getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if verb in ("__get__", "__set__") else verb  # type: ignore[attr-defined]
         first = args[0] if args else kwargs.get("tensor")
@@ -87,8 +84,16 @@ class StandIn(nn.Parameter):
             if content and verb == "__set__" and name == "data" and (other := content_of(args[1])):
                 stand_in_for(first, other)
                 return None
-            if content and verb != "__set__" and name in ("data", "detach"):
-                return StandIn(content, False)
+            # `other.data = x` never asks `x`, so `.data` gives real values wherever they would stay.
+            if content and (name == "detach" or (verb == "__get__" and name == "data" and content.stays_after(False))):
+                view = StandIn(content, False)
+                content.views = [*(each for each in content.views if each() is not None), weakref.ref(view)]
+                return view
+            if content and name == "is_contiguous" and content.stays_after(False):
+                if not any(each() is first for each in content.views):
+                    return False
+                make_plain(first, _real(first, False).clone())  # safetensors asks this, and then reads its memory
+                return True
             if content and name in _CASTS:
                 result = func(torch.empty(0, dtype=content.dtype, device="cpu"), *args[1:], **kwargs)
                 if result.is_cpu and result.dtype == content.dtype and not kwargs.get("copy"):
@@ -100,6 +105,17 @@ class StandIn(nn.Parameter):
                 ):
                     return StandIn(content.cast(result.dtype), False)
         is_write = verb in _WRITES or (verb.endswith("_") and not verb.endswith("__"))
+        only_reads = not (
+            is_write or name in _PLACES or name in ("data", "is_contiguous", "numpy", "__array__", "__dlpack__")
+        )
+        if (
+            content
+            and content.is_in_memory
+            and only_reads
+            and args
+            and not (first.requires_grad and torch.is_grad_enabled())
+        ):
+            return _on_a_copy(first, lambda values: func(values, *args[1:], **kwargs))
         written = {id(leaf) for leaf in tree_leaves([first if is_write else None, kwargs.get("out")])}
         args, kwargs = tree_map_only(StandIn, lambda each: _real(each, id(each) in written), (args, kwargs))
         return func(*args, **kwargs)
@@ -129,8 +145,25 @@ def _real(stand_in: StandIn, is_write: bool) -> Tensor:
     if (content := content_of(stand_in)) is None:
         return stand_in
     if content.stays_after(is_write):
-        return content.values()
+        return content.copy()
     with torch.inference_mode(False):
-        content.plain = content.values()
-    make_plain(stand_in, content.plain)
+        return _become(stand_in, content.values())
+
+
+def _on_a_copy(stand_in: StandIn, use: Callable[[Tensor], Any]) -> Any:
+    """If the result is a view, through which the caller may write, the copy becomes the weight."""
+    with torch.inference_mode(False):
+        values = stand_in.content.values()
+    result = use(values)
+    if any(isinstance(leaf, Tensor) and torch._C._is_alias_of(leaf, values) for leaf in tree_leaves(result)):  # type: ignore[attr-defined]
+        _become(stand_in, values)
+    return result
+
+
+def _become(stand_in: StandIn, values: Tensor) -> Tensor:
+    content = stand_in.content
+    content.plain = values
+    for each in (stand_in, *(view() for view in content.views)):
+        if getattr(each, "content", None) is content:
+            make_plain(each, values)  # type: ignore[arg-type]
     return stand_in

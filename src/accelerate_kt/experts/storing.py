@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from accelerate_kt.digest import Parts, parts_at
-from accelerate_kt.experts.contents import quantised, unread
+from accelerate_kt.experts.contents import compact, form_of, quantised, unread
 from accelerate_kt.formats.choice import ENCODABLE
 from accelerate_kt.formats.format import Encodable, Format
 from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.grouped import widened
+from accelerate_kt.host import empty_on_host
 
 Form = torch.dtype | Format
 # kt-kernel's names for checkpoints that are quantised already. The engine keeps those as they are anyway.
@@ -38,8 +39,8 @@ def chosen_form(name: str | None) -> Form | None:
 
 def form_for(parameter: nn.Parameter, chosen: Form | None, trains: bool) -> Form:
     """Unless the user chose one, the smallest that loses nothing."""
-    if held := quantised(parameter):
-        present: Form = held.matrices.format
+    if quantised(parameter) or (compact(parameter) and not trains):
+        present = form_of(parameter)
     elif (content := unread(parameter)) and not trains:
         types = (content.source.dtype, *content.earlier_types, content.dtype)
         is_lossless = all(torch.promote_types(types[0], dtype) == dtype for dtype in types)
@@ -66,7 +67,7 @@ def matrix_reader(parameter: Any) -> Callable[[int], Tensor]:
     """Takes an expert's number among those that this rank has."""
     if content := unread(parameter):
         return content.read
-    if held := quantised(parameter):
+    if held := compact(parameter):
         return functools.partial(widened, held.matrices, dtype=torch.float32)
     values = parameter.detach()
     values = values.to_local() if hasattr(values, "to_local") else values
@@ -95,7 +96,7 @@ def store(parameter: nn.Parameter, experts: range, form: Form, first: int, progr
         return form.encode(values)
 
     def room(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(len(experts), *like.shape, dtype=dtype or like.dtype, device="cpu")
+        return empty_on_host((len(experts), *like.shape), dtype or like.dtype)
 
     stack: Weights | None = None
     for index, expert in enumerate(experts):

@@ -57,8 +57,8 @@ class _Slot:
 
     def room(self, like: Tensor, count: int) -> Tensor:
         """For `count` entries of `like`, laid out as those are."""
-        if like.ndim == 3 and like.stride(2) != 1:
-            return self.room(like.mT if like.stride(1) == 1 else like[:0].contiguous(), count).mT
+        if like.ndim == 3 and like.stride(1) == 1 != like.stride(2):
+            return self.room(like.mT, count).mT
         shape = count, *like.shape[1:]
         size = math.prod(shape) * like.itemsize
         start, self._used = self._used, self._used + -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -75,8 +75,9 @@ class Streamer:
     def __init__(self, device: torch.device, threshold: float = 0, backend: Any = None) -> None:
         self.device, self.threshold = device, threshold
         self.is_measured = False  # whether the threshold was, so that a checkpoint's may replace it
-        self._has_streams = has_streams = device.type in ("cuda", "xpu")
+        has_streams = device.type in ("cuda", "xpu")
         self._backend = backend or (torch.get_device_module(device) if has_streams else _AtOnce())
+        self._is_async = not isinstance(self._backend, _AtOnce)
         self._stream = self._backend.Stream(device)
         self._slots = deque(_Slot(has_streams) for _ in range(IN_FLIGHT))
 
@@ -98,7 +99,7 @@ class Streamer:
             for place, entry in zip(room, entries, strict=True):
                 place.copy_(source[entry])
             with self._backend.stream(self._stream):
-                slot.in_use.append(torch.empty_like(room, device=self.device).copy_(room, non_blocking=True))
+                slot.in_use.append(torch.empty_like(room, device=self.device).copy_(room, non_blocking=self._is_async))
             return slot.in_use[-1]
 
         try:
@@ -117,7 +118,7 @@ class Streamer:
             yield there
             for room, computed, grad in zip(rooms, there.grads, grads, strict=True):
                 if room is not None and computed is not None and grad is not None:
-                    room.copy_(computed if self._has_streams else computed.cpu(), non_blocking=True)
+                    room.copy_(computed if self._is_async else computed.cpu(), non_blocking=self._is_async)
                     slot.returning.append((room, grad, group.experts))
         finally:
             slot.done = computing.record_event()

@@ -45,7 +45,7 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _built(command: list[str]) -> Path:
+def _built(command: list[str]) -> str:
     sources = [file.read_bytes() for file in sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])]
     key = hashlib.sha256(repr((command, sources, platform.libc_ver())).encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "accelerate-kt"
@@ -55,4 +55,4 @@ def _built(command: list[str]) -> Path:
             draft = Path(folder) / file.name
             subprocess.run([*command, _FOLDER / "grouped.cpp", "-o", draft], check=True, capture_output=True, text=True)
             draft.replace(file)
-    return file
+    return str(file)

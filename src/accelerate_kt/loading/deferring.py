@@ -25,6 +25,7 @@ from accelerate_kt.loading.layout import Layout
 from accelerate_kt.loading.shards import open_shards
 from accelerate_kt.loading.sources import FileSource
 from accelerate_kt.loading.tensors import Stored, Tensors, dequantised, first_unreadable
+from accelerate_kt.log import announce
 
 _REMEDY = "Load the unquantised model, and set `kt_expert_weight_format`."
 
@@ -77,7 +78,7 @@ def load_without_experts(
     slots: dict[str, Slot],
     load_config: Any,
     settings: keys.Settings,
-    load: Callable[[dict[str, Any]], Any],
+    load: Callable[[dict[str, Any], list[str]], Any],
 ) -> Any:
     """`load` is Transformers' own. It gets the rest, and any experts that cannot be read one by one."""
     chosen_form(settings.get(keys.EXPERT_WEIGHT_FORMAT))  # a wrong name should not wait for `prepare`
@@ -95,7 +96,10 @@ def load_without_experts(
     deferred = {key for name in sources for key in layout.keys_of(name)}
     needs_tensors = getattr(load_config.hf_quantizer, "pre_quantized", False)
     rest = {key: stored for key, stored in checkpoint.tensors.items() if key not in deferred}
-    result = load({key: stored.read() if needs_tensors else _OnRequest(stored) for key, stored in rest.items()})
+    state = {key: stored.read() if needs_tensors else _OnRequest(stored) for key, stored in rest.items()}
+    result = load(state, [name for name in model.state_dict() if name not in sources])
+    if kind and (widened := [name for name in slots if name not in sources or sources[name].format is None]):
+        announce(f"`{widened[0]}` cannot stay as {kind.name}, and is widened. `kt_expert_weight_format` can narrow it.")
     for name, source in sources.items():
         meta = slots[name].parameter
         stand_in = StandIn(Unread(shape=meta.shape, dtype=meta.dtype, source=source), meta.requires_grad)

@@ -16,6 +16,7 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
     import transformers.modeling_utils
 
     from accelerate_kt.experts.attach import attach
+    from accelerate_kt.experts.registry import hosted_layers
     from accelerate_kt.experts.settling import settle
 
     patch_loading()
@@ -27,6 +28,8 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
         asked_for.reset(token)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     attach(model, settings)
+    for layer in hosted_layers(model):
+        layer.keeps_published = True
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         settle(model, may_train=False)
     return loaded

@@ -78,6 +78,7 @@ class Layout:
                 self.keys[parameter].append(key)
         self.keys = dict(self.keys)
         self._traced = functools.lru_cache(2)(self._trace_once)
+        self._is_by_expert = functools.cache(self._holds_alike_experts)
         self._by_expert: dict[Any, tuple[_Group, dict[str, list[Part]]]] = {}
 
     def parameters_in(self, key: str) -> list[str]:
@@ -131,10 +132,11 @@ class Layout:
                     ]
         return value
 
-    def _is_by_expert(self, group: _Group) -> bool:
+    def _holds_alike_experts(self, group: _Group) -> bool:
         """Then one expert is traced for all, since a layer's positions would take four times its own memory."""
         shapes = [self.state[name].shape for name in group.parameters]
-        if any(len(shape) != 3 for shape in shapes):
+        are_alike = all(len({self.base.tensors[key].shape for key in keys}) == 1 for keys in group.keys.values())
+        if any(len(shape) != 3 for shape in shapes) or not are_alike:
             return False
         firsts = [(self.base.tensors[keys[0]].shape, len(keys)) for keys in group.keys.values()]
         counts = {

@@ -120,7 +120,7 @@ def load_pretrained_model(
     kind, index = quantisation and format_of(quantisation), (load_config.sharded_metadata or {}).get("weight_map", {})
     checkpoint = open_checkpoint(str(load_config.pretrained_model_name_or_path), checkpoint_files, index, kind)
 
-    def load(rest: dict[str, Any]) -> Any:
-        return original(model, rest, checkpoint_files, load_config, **kwargs)
+    def load(rest: dict[str, Any], expected: list[str]) -> Any:  # for which it reserves memory on the GPU
+        return original(model, rest, checkpoint_files, load_config, **kwargs | {"expected_keys": expected})
 
     return load_without_experts(model, checkpoint, kind, slots, load_config, settings, load)

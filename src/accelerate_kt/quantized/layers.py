@@ -34,8 +34,9 @@ def announce_unquantised_experts(model: nn.Module) -> None:
     share = experts / (experts + sum(layer.in_features * layer.out_features for layer in layers))
     name, stack = next(iter(stacks.items()))
     announce(
-        f"bitsandbytes quantises only linear layers, so the experts are not 4-bit: `{name}` and the like stay in "
-        f"{stack.dtype}. They are {share:.0%} of the weights in this model's linear layers and experts."
+        f"bitsandbytes quantises only linear layers, so the experts are not 4-bit: it leaves `{name}` and the like in "
+        f"{stack.dtype}. They are {share:.0%} of the weights in this model's linear layers and experts. With KT on, "
+        "`kt_expert_weight_format` can store them as int8 or int4."
     )
 
 

@@ -1,0 +1,156 @@
+"""LoRA on Qwen3-30B-A3B's shape, with random weights: each `kt_expert_device`, beside two stock ways to use a GPU.
+
+It needs no network, and starts no measurement after 8 minutes. With no GPU it runs at a tiny size with the CPU standing
+in for the device, which shows only that it works.
+"""
+
+import gc
+import math
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+import accelerate_kt
+from accelerate_kt.experts import choosing_device
+from accelerate_kt.experts.streaming import Streamer
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
+TOKENS = (512, 2048, 8192) if HAS_GPU else (8, 32)
+SHAPE = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_attention_heads": 32}
+TINY = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 16, "num_attention_heads": 4, "vocab_size": 64}
+STEPS, SECONDS, START = 3, 8 * 60, time.monotonic()  # the first step is not timed
+OFFLOAD, RESIDENT = "stock FSDP2 with CPU offload", "stock, all on the GPU"
+
+
+class CountingStreamer(Streamer):
+    crossed = 0
+
+    def crossing(self, group, stacks, *others):
+        CountingStreamer.crossed += len(group.experts) * sum(s.nbytes // len(s) for s in stacks if s is not None)
+        return super().crossing(group, stacks, *others)
+
+
+def now():
+    if HAS_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def bus_rate():
+    """Of large copies from page-locked memory."""
+    source = torch.ones(2**28 if HAS_GPU else 2**20, dtype=torch.uint8, pin_memory=HAS_GPU)
+    target, times = torch.empty_like(source, device=DEVICE), []
+    for _ in range(5):
+        start = now()
+        target.copy_(source, non_blocking=True)
+        times.append(now() - start)
+    return source.nbytes / min(times)
+
+
+def random_model(layers):
+    sizes = (SHAPE if HAS_GPU else TINY) | {"num_experts_per_tok": 8, "num_key_value_heads": 4, "head_dim": 128}
+    config = Qwen3MoeConfig(**sizes, num_hidden_layers=layers, use_cache=False)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    noise = (torch.randn(2**23) / 50).bfloat16()
+    for name, parameter in model.to_empty(device="cpu").named_parameters():
+        for piece in parameter.data.view(-1).split(2**22):
+            start = int(torch.randint(2**22, ()))
+            piece.copy_(noise[start : start + len(piece)] + ("norm" in name))
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    model.gradient_checkpointing_enable()
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    return get_peft_model(model, LoraConfig(r=8, target_modules=[], target_parameters=targets)).train()
+
+
+def placed(model, way):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    if way == RESIDENT:
+        return model.to(DEVICE)
+    if way == OFFLOAD:
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if HAS_GPU else "gloo", rank=0, world_size=1, store=dist.HashStore()
+        )
+        options = {"mesh": init_device_mesh(DEVICE.type, (1,)), "offload_policy": CPUOffloadPolicy(pin_memory=HAS_GPU)}
+        for parameter in model.parameters():  # a unit has one type
+            parameter.data = parameter.data.bfloat16()
+        for module in (*model.base_model.model.model.layers, model):
+            fully_shard(module, **options)
+        return model
+    AcceleratorState._reset_state(reset_partial_state=True)
+    settings = {"kt_expert_device": way, "kt_activation_policy": {"cpu": "retain"}}
+    return Accelerator(kt_config=accelerate_kt.KTransformersPlugin(True, settings)).prepare(model)
+
+
+def measure(way, layers, sizes):
+    """For each number of tokens: seconds, peak bytes on the GPU, and streamed bytes."""
+    model, figures = placed(random_model(layers), way), {}
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    for tokens in sizes:
+        if time.monotonic() - START > SECONDS:
+            break
+        times, CountingStreamer.crossed = [], 0
+        if HAS_GPU:
+            torch.cuda.reset_peak_memory_stats()
+        try:
+            for _ in range(STEPS):
+                ids, start = torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE), now()
+                model(input_ids=ids, labels=ids).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                times.append(now() - start)
+        except torch.OutOfMemoryError:
+            break
+        figures[tokens] = (
+            min(times[1:]),
+            HAS_GPU and torch.cuda.max_memory_allocated(),
+            CountingStreamer.crossed / STEPS,
+        )
+    del model, optimizer
+    gc.collect()
+    return figures
+
+
+def layers_in_time():
+    """The CPU is the slowest way. It gets a fifth of the time, and every way must fit in memory."""
+    seconds = measure("cpu", 1, TOKENS[1:2])[TOKENS[1]][0] * STEPS * sum(TOKENS) / TOKENS[1]
+    rooms = [psutil.virtual_memory().available, *([torch.cuda.mem_get_info()[1] - 16e9] if HAS_GPU else [])]
+    return max(1, min(math.floor(SECONDS / 5 / seconds), int(min(rooms) / 4e9), 12 if HAS_GPU else 2))
+
+
+def main():
+    accelerate_kt.install()  # it may run from the source tree
+    choosing_device.streamer_for = CountingStreamer
+    rate, layers = bus_rate(), layers_in_time()
+    name = torch.cuda.get_device_name() if HAS_GPU else "No GPU: a tiny model on a stand-in"
+    print(f"{name}; {torch.get_num_threads()} CPU threads; {layers} layers; the bus carries {rate / 1e9:.1f} GB/s.\n")
+    print("| Experts | Tokens | Tokens/s | Peak GPU memory | Share of the bus's rate |\n|---|---|---|---|---|")
+    results = {}
+    for way in ("gpu", "auto", "cpu", RESIDENT, OFFLOAD):
+        results[way] = measure(way, layers, TOKENS)
+        for tokens in TOKENS:
+            if tokens not in results[way]:
+                print(f"| {way} | {tokens:,} | out of memory or time | | |")
+                continue
+            seconds, peak, crossed = results[way][tokens]
+            share = f"{crossed / seconds / rate:.0%}" if crossed else ""
+            print(f"| {way} | {tokens:,} | {tokens / seconds:,.0f} | {peak / 1e9:.1f} GB | {share} |", flush=True)
+    dist.destroy_process_group()
+    print("\nTargets: `auto` at 0.95 of the better of `cpu` and `gpu`, and 2 of FSDP2; `gpu` at 80% of the bus.")
+    for tokens in sorted(set.intersection(*(set(results[way]) for way in ("auto", "cpu", "gpu", OFFLOAD)))):
+        auto, cpu, gpu, offload = (results[way][tokens][0] for way in ("auto", "cpu", "gpu", OFFLOAD))
+        print(f"{tokens:,} tokens: `auto` is at {min(cpu, gpu) / auto:.2f} and {offload / auto:.2f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -68,22 +68,24 @@ def name_of(run):
     return ", ".join([model, *filter(None, notes)])
 
 
-def steps():
+def step(run, target):
+    (theirs, name), own = stock(run), ours(run)
+    # A truncated model's loss falls so steeply that 16-bit rounding changes its course.
+    compared = 1 if run.has_masters else None
+    torch.testing.assert_close(own.losses[:compared], theirs.losses[:compared], rtol=0.03, atol=0)
+    peer = f"stock, `{name}`: {theirs.seconds:.1f} s"
+    return Row(f"Speed of a step: {name_of(run)}", f"{own.seconds:.1f} s", peer, theirs.seconds / own.seconds, target)
+
+
+def lora():
     for dtype in TYPES:
-        for run, target in [
-            (Run(Job(dtype=dtype, tokens=256)), 3),
-            (Run(Job(dtype=dtype, tokens=1024), steps=2), 2),
-            (Run(Job(dtype=dtype, tokens=1024, gradient_checkpointing=True), steps=2), 2),
-            (Run(Job("full", dtype, tokens=1024), layers=8, steps=2), 1.2),
-        ]:
-            (theirs, name), own = stock(run), ours(run)
-            # A truncated model's loss falls so steeply that 16-bit rounding changes its course.
-            compared = 1 if run.has_masters else None
-            torch.testing.assert_close(own.losses[:compared], theirs.losses[:compared], rtol=0.03, atol=0)
-            peer = f"stock, `{name}`: {theirs.seconds:.1f} s"
-            yield Row(
-                f"Speed of a step: {name_of(run)}", f"{own.seconds:.1f} s", peer, theirs.seconds / own.seconds, target
-            )
+        yield step(Run(Job(dtype=dtype, tokens=256)), 3)
+        for checkpointing in (False, True):
+            yield step(Run(Job(dtype=dtype, gradient_checkpointing=checkpointing), steps=2), 2)
+
+
+def full():
+    return (step(Run(Job("full", dtype), layers=8, steps=2), 1.2) for dtype in TYPES)
 
 
 def memory():
@@ -168,7 +170,7 @@ def plot(rows, title, file):
 
 
 def main():
-    parts = {part.__name__: part for part in (steps, memory, ranks, estimates, large_model, layer)}
+    parts = {part.__name__: part for part in (lora, full, memory, ranks, estimates, large_model, layer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--output", type=Path, default=Path("output"))

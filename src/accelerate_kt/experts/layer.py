@@ -166,7 +166,7 @@ class ExpertLayer(ABC):
             ):
                 raise ValueError(
                     f"The expert engine does not understand `{self.name}.{name}` ({type(tensor).__name__}, "
-                    f"{tensor.dtype}). It runs linear weights, their biases and LoRA adapters. For a quantised "
-                    "checkpoint, switch KT on before loading it. Otherwise move that tensor out of them, or leave "
-                    "this module on the accelerator by naming only the others in `kt_expert_modules`."
+                    f"{tensor.dtype}). It runs linear weights, their biases and LoRA adapters. Switch KT on before "
+                    "loading a quantised checkpoint, or load it dequantised. Otherwise move that tensor out of the "
+                    "experts, or leave this module on the accelerator by naming only the others in `kt_expert_modules`."
                 )

@@ -94,7 +94,7 @@ def kt_variables(planned):
 
 @pytest.mark.parametrize("key", [key for key in KEYS if key is not ENABLED], ids=lambda key: key.name)
 def test_flag_file_and_variable_agree(plan, monkeypatch, key):
-    for text in ("3", "False", "full", "persistent", '{"cpu": "retain"}'):
+    for text in ("3", "False", "full", "persistent", "gpu", '{"cpu": "retain"}'):
         try:
             value = key.read(text, "")
             break

@@ -23,6 +23,7 @@ from helpers.ranks import TIMEOUT, free_port, join_job
 from helpers.trainer import make_trainer
 from helpers.training import train_plain, train_prepared
 
+pytestmark = pytest.mark.commands
 OPTIONS = {"kind": "qwen", "mode": "lora"}
 JOBS = list(
     itertools.product(

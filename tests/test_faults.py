@@ -16,6 +16,7 @@ from helpers.commands import ROOT, run
 from helpers.models import VOCAB, build
 from helpers.training import make_accelerator, make_optimizer
 
+pytestmark = pytest.mark.commands
 EVERY_CASE = bool(os.environ.get("ALL_FAULTS"))
 KILLED = r"was killed without warning.*memory runs out"
 REFUSED = r"raised ValueError: `layers\.1\.experts` got 60 tokens"

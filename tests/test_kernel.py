@@ -126,5 +126,5 @@ def test_a_rank_is_kept_on_one_numa_node_if_ranks_divide_evenly(monkeypatch, tmp
     monkeypatch.setattr(os, "sched_setaffinity", allowed.__setitem__, raising=False)
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks_here), OMP_NUM_THREADS="1")
     for _ in range(2):
-        host.bind_to_node()
-        assert (os.sched_getaffinity(0), compute.default_threads()) == (cpus, threads)
+        nodes = host.bind_to_node()
+        assert (os.sched_getaffinity(0), compute.default_threads(nodes)) == (cpus, threads)

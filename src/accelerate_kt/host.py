@@ -39,10 +39,6 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def ranks_on_these_cores() -> int:
-    return max(1, local_ranks() // _bound_to_one_of)
-
-
 def numa_nodes() -> list[set[int]]:
     """The CPUs that this process may use, by node."""
     if not hasattr(os, "sched_getaffinity"):
@@ -52,14 +48,18 @@ def numa_nodes() -> list[set[int]]:
     return [node for node in cpus if node]
 
 
-def bind_to_node() -> None:
-    """If the ranks divide evenly between nodes. Linux puts memory beside the thread that first writes it."""
+def bind_to_node() -> int:
+    """If the ranks divide evenly between nodes. Returns how many nodes they are bound to, or 1.
+
+    Linux puts memory beside the thread that first writes it.
+    """
     global _bound_to_one_of
     nodes = numa_nodes()
     if len(nodes) < 2 or local_ranks() % len(nodes):
-        return
+        return _bound_to_one_of
     own = nodes[int(os.environ.get("LOCAL_RANK", "0")) * len(nodes) // local_ranks()]
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, own)
     _bound_to_one_of = len(nodes)
+    return _bound_to_one_of

@@ -57,7 +57,7 @@ class Shape:
 
 
 def shape_of(model: Any) -> Shape:
-    layers = find_layers(model, None)
+    quantised_as, layers = _quantisation(model.config), find_layers(model, None)
     if not layers:
         raise ValueError(f"{type(model).__name__} has no routed experts that can stay in host memory.")
     config = model.config.get_text_config()
@@ -74,7 +74,7 @@ def shape_of(model: Any) -> Shape:
         width=config.hidden_size,
         vocabulary=getattr(config, "vocab_size", 0),
         saved_as=model.config.dtype or config.dtype or torch.float32,
-        quantised_as=_quantisation(model.config),
+        quantised_as=quantised_as,
         has_fused_attention=config._attn_implementation != "eager" and not is_recurrent,
     )
 

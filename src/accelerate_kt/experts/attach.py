@@ -32,9 +32,9 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
         layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())
         register(layer)
-    bind_to_node()
+    nodes = bind_to_node()
     # For the whole process: the optimizer's step runs on the host too, and launchers allow only one thread.
-    torch.set_num_threads(settings.get(keys.NUM_THREADS) or default_threads())
+    torch.set_num_threads(settings.get(keys.NUM_THREADS) or default_threads(nodes))
     # With a thread for each device, the order of host and GPU work in a backward pass would depend on timing. Ranks
     # would then disagree on the order of collectives, and two threads could replay one checkpointed layer.
     torch.autograd.set_multithreading_enabled(False)

@@ -12,6 +12,7 @@ from accelerate_kt.formats.choice import ENCODABLE, format_of
 from accelerate_kt.formats.matrices import one_above_another
 from accelerate_kt.gemm import build, compiled, grouped
 from accelerate_kt.gemm.rows import Picked, Total
+from accelerate_kt.gemm.swiglu import swiglu
 from helpers.commands import ROOT
 from helpers.formats import fp8_settings
 
@@ -92,9 +93,34 @@ def test_products_match_their_definition(monkeypatch, dtype, is_compiled):
         check_products(seed, dtype)
 
 
+def check_swiglu(width, dtype):
+    torch.manual_seed(width)
+    raised = (torch.randn(400, 2 * width) * torch.logspace(-3, 3, 400)[:, None]).to(dtype).requires_grad_()
+    grad, wide = torch.randn(400, width).to(dtype), raised.detach().double().requires_grad_()
+    hidden, expected = swiglu(raised), torch.nn.functional.silu(wide[:, :width]) * wide[:, width:]
+    grads = torch.autograd.grad(hidden, raised, grad) + torch.autograd.grad(expected, wide, grad.double())
+    for ours, theirs in ((hidden, expected), grads):
+        errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-20)
+        assert errors.max() < (2e-6 if dtype == torch.float32 else 0.02)
+    assert swiglu(raised.detach().index_fill(1, torch.tensor(0), torch.nan))[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [16, 24, 96])
+def test_swiglu_matches_its_definition(width, dtype):
+    check_swiglu(width, dtype)
+
+
 def test_the_kernel_is_built_wherever_it_can_be():
     is_supported = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     assert (build.library() is not None) == is_supported
+
+
+@pytest.mark.parametrize("form", ["int4", "mxfp4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_four_bit_rows_of_whole_blocks_decode_exactly(form, dtype):
+    stack = random_stack(form, 2, 20, 1056)
+    assert torch.equal(grouped.widened(stack, 1, dtype).double(), exact(stack, dtype)[1])
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -113,7 +139,8 @@ def in_a_process(code, **variables):
 
 @pytest.mark.commands
 def test_on_a_cpu_with_only_avx2():
-    code = "[check_products(seed, torch.float32) for seed in range(42)]; print(bool(build.library()), build.has_bf16())"
+    code = "[check_products(seed, torch.float32) for seed in range(42)]; check_swiglu(96, torch.float32)"
+    code += "; print(bool(build.library()), build.has_bf16())"
     assert in_a_process(code, ATEN_CPU_CAPABILITY="avx2").stdout.split() == [
         str(bool(build.library())).encode(),
         b"False",

@@ -10,7 +10,7 @@ from accelerate_kt.formats.matrices import Weights
 from accelerate_kt.gemm.grouped import add, multiply, outer, pick
 from accelerate_kt.gemm.rows import Rows, Total, copied, source_of
 
-Activation = Callable[[Tensor], Tensor]
+Activation = Callable[[Tensor], Tensor]  # must leave its argument as it is
 Grads = Sequence[Tensor | None]  # for the fields of a Projection
 
 
@@ -94,7 +94,7 @@ class Forward:
         """Returns the first projection's output. The backward pass can cheaply rebuild the rest from it."""
         dtype, scales = self._inputs.dtype, self._weights.index_select(0, group.positions)[:, None]
         raised = up.forward(pick(self._inputs, group.rows), group).to(self._precision)
-        hidden = self._activation(raised.to(dtype).clone())  # which may work in place
+        hidden = self._activation(raised.to(dtype))
         down.forward(hidden.to(dtype), group, Total(self.result, group.rows, scales))
         return raised
 
@@ -123,7 +123,7 @@ class Backward:
         raised = up.forward(inputs, group).to(self._precision) if raised is None else raised
         with torch.enable_grad():
             before = raised.to(dtype).detach().requires_grad_()
-            hidden = self._activation(before.clone()).to(dtype)
+            hidden = self._activation(before).to(dtype)
         grad_hidden = multiply(down.backward(hidden.detach(), grad, group, grads[4:], scales), *sizes)
         # <grad, output>, taken on the narrow side of the projection so that outputs need not be kept.
         grad_scales = (grad_hidden * hidden).sum(1).to(scales.dtype)

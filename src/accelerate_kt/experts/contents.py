@@ -126,4 +126,4 @@ def local_weights(parameter: Tensor) -> Weights:
     if content := compact(parameter):
         return content.matrices
     local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
-    return local[None] if local.ndim == 2 else local[:]
+    return local[None] if local.ndim == 2 else local.view(local.shape)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from accelerate_kt.experts.kernel import run_experts
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import substituted
 from accelerate_kt.formats.matrices import Weights
+from accelerate_kt.gemm.swiglu import swiglu
 
 DOWN = "down_proj"
 _TOKEN_SIZES = (0.5, 2.0, 8.0, 32.0)  # large enough to reach a clamp, small enough to tell activations apart
@@ -31,9 +33,25 @@ class Formula(NamedTuple):
     def activation_of(self, module: nn.Module) -> Activation:
         activate = _ACTIVATIONS.get(self.activation) or getattr(module, self.activation)
         half = self.gate_half
+        if half == 0 and _is_silu(activate):
+            return swiglu
+        # Copies, since the module's own function may work in place.
         if half is None:
-            return activate
-        return lambda raised: activate(raised.chunk(2, -1)[half].contiguous()) * raised.chunk(2, -1)[1 - half]
+            return lambda raised: activate(raised.clone())
+        return lambda raised: activate(raised.chunk(2, -1)[half].clone()) * raised.chunk(2, -1)[1 - half]
+
+
+def _is_silu(activate: Any) -> bool:
+    """By what it is, not by what it gives: a clamp may lie beyond any values that are tried."""
+    known = (nn.SiLU, getattr(sys.modules.get("transformers.activations"), "SiLUActivation", None))
+    is_stock = type(activate) in known and "forward" not in vars(activate)
+    return is_stock and not (activate._forward_hooks or activate._forward_pre_hooks)
+
+
+def _has_own_gate(module: nn.Module) -> bool:
+    default = getattr(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate", None)
+    gate = getattr(module, "_apply_gate", default)
+    return getattr(gate, "__func__", gate) is not default and getattr(module, "has_gate", True)
 
 
 def up_name(module: nn.Module) -> str | None:
@@ -121,7 +139,7 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 def _candidates(module: nn.Module, up: str) -> Iterator[Formula]:
     declared = bool(getattr(module, "is_transposed", False))
     for is_transposed in (declared, not declared):
-        if hasattr(module, "_apply_gate") and getattr(module, "has_gate", True):
+        if _has_own_gate(module):
             yield Formula(is_transposed, "_apply_gate", None)
         for activation in ["act_fn"] if hasattr(module, "act_fn") else _ACTIVATIONS:
             for gate_half in (0, 1) if up == "gate_up_proj" else (None,):

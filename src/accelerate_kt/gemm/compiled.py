@@ -34,6 +34,10 @@ def _is_readable(stack: Weights) -> bool:
     return is_plain and stack.dtype in _ELEMENTS[:3] and 1 in stack.stride()[-2:]
 
 
+def takes_for_swiglu(raised: Tensor) -> bool:
+    return raised.is_contiguous() and raised.shape[1] % (2 * _LANES) == 0 and takes(raised.dtype, raised)
+
+
 def multiply(
     terms: Sequence[tuple[Rows, Weights]], experts: Sequence[int], counts: Sequence[int], total: Total | None
 ) -> Tensor:
@@ -80,6 +84,14 @@ def decode(stack: Matrices, expert: int, dtype: torch.dtype) -> Tensor:
     result = stack.values.new_empty(stack.values.shape[1], stack.columns, dtype=dtype)
     _call("decode_matrix", dtype, _stack(stack), expert, result)
     return result.T if stack.is_transposed else result
+
+
+def swiglu(raised: Tensor, grad: Tensor | None = None) -> Tensor:
+    rows, width = len(raised), raised.shape[1] // 2
+    assert grad is None or (grad.is_contiguous() and (grad.shape, grad.dtype) == ((rows, width), raised.dtype))
+    result = raised.new_empty(rows, width) if grad is None else torch.empty_like(raised)
+    _call("gate_rows", raised.dtype, raised, 0 if grad is None else grad, result, rows, width)
+    return result
 
 
 def _groups(experts: Sequence[int], counts: Sequence[int]) -> tuple[list[int], list[int], int]:

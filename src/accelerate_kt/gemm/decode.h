@@ -8,6 +8,7 @@
 // In the order of `compiled._ELEMENTS`.
 enum Element : int64_t { FP32, BF16, FP16, INT8, FP8, INT4, FP4, EXPONENT };
 constexpr int BITS[] = {32, 16, 16, 8, 8, 4, 4, 8};
+constexpr int64_t AHEAD = 8;  // rows to prefetch: the CPU does not look from one row to the next
 
 // One matrix for each expert. Strides are in bytes. A scale covers `height` rows and `width` columns.
 struct Stack {
@@ -45,11 +46,36 @@ inline float scale_at(const char *row, int64_t element, int64_t index) {
   return load<float>(&bits);
 }
 
+#ifdef __AVX512BF16__
+// Four bits have 16 values, so a block's are scaled once, and its codes look them up, 32 at a time.
+template <Element E> inline void look_up(const char *from, int64_t count, float scale, bf16 *to) {
+  const __m512 levels = (__m512)(numbers<E>("\x10\x32\x54\x76\x98\xba\xdc\xfe") * scale);
+  const __m512i table = (__m512i)_mm512_cvtne2ps_pbh(levels, levels);  // twice, since an index has five bits
+  for (int64_t done = 0; done < count; done += 32) {
+    const Bits pairs = (Bits)_mm512_cvtepu8_epi32(load<__m128i>(from + done / 2));
+    store(to + done, _mm512_permutexvar_epi16((__m512i)(pairs | pairs << 12), table));
+  }
+}
+#endif
+
 template <Element E, class T>
 void decode_as(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, T *__restrict to) {
   const char *from = stack.at(expert, row, first), *scales = stack.scales;
   const int64_t scale_element = stack.scale_element, width = E >= INT8 ? stack.width : INT32_MAX;
-  if (E >= INT8) scales += expert * stack.scale_stride + row / stack.height * stack.scale_row_stride;
+  if (E >= INT8) {
+    scales += expert * stack.scale_stride + (stack.height == 1 ? row : row / stack.height) * stack.scale_row_stride;
+    __builtin_prefetch(scales + AHEAD * stack.scale_row_stride + first / width * BITS[scale_element] / 8);
+  }
+#ifdef __AVX512BF16__
+  if constexpr (BITS[E] == 4 && sizeof(T) == 2)
+    if ((width | first | count) % 32 == 0) {
+      for (int64_t block = first / width, done = 0, end; done < count; block++, done = end) {
+        end = std::min(count, (block + 1) * width - first);
+        look_up<E>(from + done / 2, end - done, scale_at(scales, scale_element, block), to + done);
+      }
+      return;
+    }
+#endif
   for (int64_t block = first / width, done = 0; done < count; block++) {
     const float scale = E >= INT8 ? scale_at(scales, scale_element, block) : 1;
     auto convert = [&](const char *p) {

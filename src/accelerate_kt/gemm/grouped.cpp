@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "decode.h"
+#include "swiglu.h"
 
 // A word is 32 bits along the summed dimension: one fp32 or two bf16. A panel is [words][PANEL columns].
 constexpr int PANEL = LANES * TILE_VECTORS, TILE_ROWS = 6;
 constexpr int64_t BLOCK_WORDS = 1 << 16, WIDEST = 256, DEEPEST = 512, TALLEST = 768;
-constexpr int64_t AHEAD = 8;  // rows to prefetch: the CPU does not look from one row to the next
 
 struct Room {  // for one thread
   int32_t right[BLOCK_WORDS], left[BLOCK_WORDS], rows[16][DEEPEST + 16];
@@ -313,5 +313,11 @@ void grouped_outer(int64_t is_bf16, const Stack *left, const Stack *right, const
 void decode_matrix(int64_t is_bf16, const Stack *stack, int64_t expert, void *result, Room *rooms, int64_t threads) {
 #define DECODE(T) decode<T>(*stack, expert, (T *)result, rooms, threads)
   IN_TYPE(DECODE);
+}
+
+void gate_rows(int64_t is_bf16, const void *raised, const void *grad, void *result, int64_t rows, int64_t width, Room *,
+               int64_t threads) {
+#define SWIGLU(T) swiglu((const T *)raised, (const T *)grad, (T *)result, rows, width, threads)
+  IN_TYPE(SWIGLU);
 }
 }

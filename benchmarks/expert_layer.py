@@ -62,30 +62,40 @@ def gemm_rate(dtype):
     return 2 * 2048**3 / min(statistics.median(seconds_for(way) for _ in range(3)) for way in ways)
 
 
-def measure(engine, form, dtype, tokens, experts, steps):
+def step(block, count, dtype):
+    states, grad = torch.randn(2, 1, count, WIDTH).to(dtype)  # so each step routes differently
+    states.requires_grad_()
+    seconds = seconds_for(lambda: block(states).backward(grad))
+    block.zero_grad()
+    return seconds
+
+
+def measure(engine, forms, dtype, tokens, experts, steps):
+    """A shared machine's speed drifts, so the formats and the GEMM take turns."""
     gemm_rate(dtype)
-    before, model = resident("VmRSS"), one_layer_model(experts, dtype)
-    kt_kernel(model, max(tokens)) if engine == "kt-kernel" else ours(model, form)
-    block, figures = model.train().model.layers[0].mlp, {}
+    before, blocks, figures = resident("VmRSS"), {}, []
+    for form in forms:
+        model = one_layer_model(experts, dtype)
+        kt_kernel(model, max(tokens)) if engine == "kt-kernel" else ours(model, form)
+        blocks[form] = model.train().model.layers[0].mlp
     for count in tokens:
-        times, rates = [], []
+        times, rates = {form: [] for form in forms}, []
         reset_peak()
         for _ in range(1 + steps):
-            states, grad = torch.randn(2, 1, count, WIDTH).to(dtype)  # so each step routes differently
-            states.requires_grad_()
-            times.append(seconds_for(lambda: block(states).backward(grad)))  # noqa: B023
-            model.zero_grad()
-            rates.append(gemm_rate(dtype))  # beside each step, since a shared machine's speed drifts
-        seconds, work = statistics.median(times[1:]), 2 * 2 * count * CHOSEN * 3 * WIDTH * INNER
-        added = resident("VmHWM") - before
-        figures[count] = {"seconds": seconds, "rate": work / seconds, "gemm": statistics.median(rates), "added": added}
+            for form, block in blocks.items():
+                times[form].append(step(block, count, dtype))
+            rates.append(gemm_rate(dtype))
+        shared = {"tokens": count, "gemm": statistics.median(rates), "added": resident("VmHWM") - before}
+        for form in forms:
+            seconds, work = statistics.median(times[form][1:]), 2 * 2 * count * CHOSEN * 3 * WIDTH * INNER
+            figures.append(shared | {"form": form, "seconds": seconds, "rate": work / seconds})
     return figures
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["ours", "kt-kernel"], default="ours")
-    parser.add_argument("--form", default="bf16")
+    parser.add_argument("--forms", nargs="+", default=["bf16"])
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.bfloat16)
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096])
     parser.add_argument("--experts", type=int, default=128)

@@ -119,10 +119,10 @@ def estimates():
         yield Row(f"Estimate's error: {name_of(run)}", gb(estimated), f"measured: {gb(own.peak)}", error, 0.15, True)
 
 
-def one_layer(*flags, python=sys.executable, **variables):
+def one_layer(*flags, by="tokens", python=sys.executable, **variables):
     command = [python, HERE / "expert_layer.py", "--dtype", "bfloat16" if HAS_BF16 else "float32", *map(str, flags)]
     output = subprocess.run(command, env=os.environ | variables, check=True, capture_output=True, text=True).stdout
-    return {int(tokens): figures for tokens, figures in json.loads(output[output.index('{"') :].split("\n")[0]).items()}
+    return {figures[by]: figures for figures in json.loads(output[output.index('[{"') :].split("\n")[0])}
 
 
 def layer():
@@ -138,9 +138,9 @@ def layer():
     plain = one_layer("--tokens", 256, 410, 4096)
     yield rate("One layer, 4,096 tokens", plain[4096], 0.7)
     yield rate("The same on torch's kernels", one_layer("--tokens", 4096, "--steps", 3, CXX="false")[4096])
+    forms = one_layer("--tokens", 4096, "--forms", "bf16", "int8", "int4", by="form")
     for form in ("int8", "int4"):
-        own = one_layer("--tokens", 4096, "--form", form)[4096]
-        yield time(f"Time of one layer: 4,096 tokens, {form}", own, "bf16", plain[4096], 1.2, True)
+        yield time(f"Time of one layer: 4,096 tokens, {form}", forms[form], "bf16", forms["bf16"], 1.2, True)
     if HAS_BF16 and KT_KERNEL.exists():
         theirs = one_layer("--engine", "kt-kernel", "--steps", 3, python=KT_KERNEL)
         for tokens, target in ((4096, 1.25), (256, 1)):

@@ -70,8 +70,8 @@ def name_of(run):
 
 def step(run, target):
     (theirs, name), own = stock(run), ours(run)
-    # A truncated model's loss falls so steeply that 16-bit rounding changes its course.
-    compared = 1 if run.has_masters else None
+    # `grouped_mm` ignores autocast, and a truncated model's loss falls so steeply that this changes its course.
+    compared = 1 if run.has_masters and name == "grouped_mm" else None
     torch.testing.assert_close(own.losses[:compared], theirs.losses[:compared], rtol=0.03, atol=0)
     peer = f"stock, `{name}`: {theirs.seconds:.1f} s"
     return Row(f"Speed of a step: {name_of(run)}", f"{own.seconds:.1f} s", peer, theirs.seconds / own.seconds, target)
@@ -85,7 +85,7 @@ def lora():
 
 
 def full():
-    return (step(Run(Job("full", dtype), layers=8, steps=2), 1.2) for dtype in TYPES)
+    return (step(Run(Job("full", dtype), layers=8), 1.2) for dtype in TYPES)
 
 
 def memory():
@@ -97,7 +97,7 @@ def memory():
 
 
 def ranks():
-    one, two = (ours(Run(Job(dtype=TYPES[-1], tokens=1024 // n, ranks=n), steps=2)).seconds for n in (1, 2))
+    one, two = (ours(Run(Job(dtype=TYPES[-1], tokens=1024 // n, ranks=n), steps=5)).seconds for n in (1, 2))
     yield Row(
         f"Speed of two ranks: 1,024 tokens, {TYPES[-1]}", f"{two:.1f} s", f"one rank: {one:.1f} s", one / two, 0.8
     )
@@ -114,7 +114,7 @@ def large_model():
 
 
 def estimates():
-    for run, own in runs.items():
+    for run, own in {run._replace(steps=0): own for run, own in runs.items()}.items():
         error = abs((estimated := run.estimated()) / own.peak - 1)
         yield Row(f"Estimate's error: {name_of(run)}", gb(estimated), f"measured: {gb(own.peak)}", error, 0.15, True)
 
@@ -170,7 +170,7 @@ def plot(rows, title, file):
 
 
 def main():
-    parts = {part.__name__: part for part in (lora, full, memory, ranks, estimates, large_model, layer)}
+    parts = {part.__name__: part for part in (full, ranks, lora, memory, estimates, large_model, layer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--output", type=Path, default=Path("output"))

@@ -85,7 +85,7 @@ def lora():
 
 
 def full():
-    return (step(Run(Job("full", dtype), layers=8), 1.2) for dtype in TYPES)
+    return (step(Run(Job("full", dtype), layers=8, steps=5), 1.2) for dtype in TYPES)
 
 
 def memory():

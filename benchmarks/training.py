@@ -1,6 +1,7 @@
 """Time and peak memory of a training job on the CPU, in processes of its own. It needs Linux."""
 
 import contextlib
+import dataclasses
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +45,9 @@ class Run(NamedTuple):
         return self.job.mode == "full" and self.job.dtype == "bf16"
 
     def estimated(self):
-        return estimate(shape_of(build(self.config)), self.job, has_gpu=False).host_needed
+        return estimate(
+            shape_of(build(self.config)), dataclasses.replace(self.job, retains=True), has_gpu=False
+        ).host_needed
 
 
 class Figures(NamedTuple):

@@ -1,4 +1,4 @@
-"""`accelerate-kt estimate`. How near it comes to a real job's peak is for benchmarks/estimate_error.py to say."""
+"""`accelerate-kt estimate`. How near it comes to a real job's peak is for `make benchmark` to say."""
 
 import dataclasses
 import json
@@ -172,3 +172,17 @@ def test_a_bad_flag(capsys, flags, message):
     with pytest.raises(SystemExit):
         main(["model", *flags])
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_retained_results_count_for_every_layer(large, tmp_path, capsys):
+    recomputed, retained, kept = (
+        estimate(large, Job(**job), has_gpu=True).host["Activations"]
+        for job in ({"gradient_checkpointing": True}, {"gradient_checkpointing": True, "retains": True}, {})
+    )
+    assert retained == kept == pytest.approx(3 * recomputed)
+    transformers.Qwen3MoeConfig(num_hidden_layers=3).save_pretrained(tmp_path)
+    outputs = []
+    for policy in ("recompute", "retain"):
+        main([str(tmp_path), "--gradient_checkpointing", "--kt_activation_policy", f'{{"cpu": "{policy}"}}'])
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] != outputs[1]

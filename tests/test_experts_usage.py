@@ -22,6 +22,34 @@ from helpers.training import (
 )
 
 
+class ClampedSilu(nn.SiLU):
+    def forward(self, gate):
+        return super().forward(gate.clamp(max=0.01))
+
+
+def hooked_silu():
+    silu = nn.SiLU()
+    silu.register_forward_hook(lambda module, inputs, output: output * 2)
+    return silu
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, ClampedSilu, hooked_silu, lambda: nn.ELU(inplace=True)])
+def test_only_a_stock_silu_is_fused_and_others_may_work_in_place(activation):
+    def with_activation(act_fn):
+        model = build("qwen", "full")
+        for experts in (layer.mlp.experts for layer in model.model.layers):
+            experts.act_fn = act_fn
+            experts.gate_up_proj = nn.Parameter(torch.randn(len(experts.down_proj), 32, 16) / 4)  # whole vectors
+            experts.down_proj = nn.Parameter(torch.randn(len(experts.down_proj), 16, 16) / 4)
+        return model
+
+    reference = activation()
+    reference.inplace = False  # autograd refuses that on half of a tensor
+    expected = train_plain(with_activation(reference))
+    accelerator, model = make_accelerator(), with_activation(activation())
+    assert_matches([train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))], expected)
+
+
 def generate(model, rank):
     prompt = batch(0)[rank : rank + 1, : 3 + rank]
     return model.eval().generate(input_ids=prompt, max_new_tokens=3 + 2 * rank, do_sample=False)

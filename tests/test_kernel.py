@@ -10,9 +10,12 @@ import torch
 import torch.nn.functional as F
 
 from accelerate_kt import host
-from accelerate_kt.experts import compute
+from accelerate_kt.experts import compute, kernel
 from accelerate_kt.experts.arithmetic import Projection
+from accelerate_kt.experts.contents import local_weights
 from accelerate_kt.experts.kernel import run_experts
+from accelerate_kt.gemm.swiglu import swiglu
+from accelerate_kt.host import recycled_on_host
 
 
 def gated(raised):
@@ -128,3 +131,33 @@ def test_a_rank_is_kept_on_one_numa_node_if_ranks_divide_evenly(monkeypatch, tmp
     for _ in range(2):
         nodes = host.bind_to_node()
         assert (os.sched_getaffinity(0), compute.default_threads(nodes)) == (cpus, threads)
+
+
+def test_memory_is_reused_only_once_nothing_refers_to_it():
+    first = recycled_on_host((3, 2**19), torch.float32).fill_(1)
+    place, view = first.data_ptr(), first[1].detach()
+    del first
+    other = recycled_on_host((3, 2**19), torch.float32).fill_(2)
+    assert (view == 1).all()
+    del view
+    assert other.data_ptr() != place
+    assert recycled_on_host((3, 2**19), torch.float32).data_ptr() == place or sys.platform != "linux"
+
+
+def test_large_gradients_reach_their_parameters_without_a_copy(monkeypatch):
+    places = []
+
+    def watched(*args):
+        places.append((room := recycled_on_host(*args)).data_ptr())
+        return room
+
+    monkeypatch.setattr(kernel, "recycled_on_host", watched)
+    up, down = (torch.randn(4, rows, 512, requires_grad=True) for rows in (1024, 512))
+    for used in (4, 2):  # the second time, idle experts must not show the first's gradients
+        up.grad = down.grad = None
+        places.clear()
+        first, second = (kernel.Projection(local_weights(stack)) for stack in (up, down))
+        choices = torch.arange(used)[:, None]
+        kernel.run_experts(torch.randn(used, 512), choices, torch.ones(used, 1), first, swiglu, second).sum().backward()
+        assert [up.grad.data_ptr(), down.grad.data_ptr()] == places
+        assert up.grad.flatten(1).any(1).tolist() == [expert < used for expert in range(4)]

@@ -2,19 +2,24 @@
 
 import copy
 import functools
+import os
 import shutil
 
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from datasets import Dataset
-from peft import PeftModel
+from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 from trl import SFTConfig, SFTTrainer
 
 import accelerate_kt
-from accelerate_kt.experts import settling
+from accelerate_kt.experts import contents, room
 from accelerate_kt.experts.contents import unread
+from accelerate_kt.experts.registry import hosted_layers
+from accelerate_kt.loading import deferring
 from accelerate_kt.loading.sources import FileSource
 from helpers.commands import launch
 from helpers.exports import export, refusal
@@ -269,6 +274,73 @@ def test_a_quantised_checkpoint_that_has_run_can_still_train_in_full(checkpoint)
     assert_matches([load_and_train(folder, "qwen", "full", None, after_a_forward_pass)[0]], expected, 5e-5)
 
 
+@pytest.mark.parametrize("loader", [ours, after_a_forward_pass])
+def test_masters_are_read_again_if_they_were_rounded(checkpoint, loader):
+    expected = train_plain(plain_model(folder := checkpoint(dtype=torch.float32)))
+    assert_matches([load_and_train(folder, "qwen", "full", "bf16", loader)[0]], expected, 5e-5)
+
+
+@pytest.mark.parametrize(("first", "then"), [("int4", "bf16"), ("int4", "int8"), ("bf16", "int4")])
+def test_a_later_format_is_made_from_the_checkpoint(checkpoint, first, then):
+    def loader(folder):
+        model = ours(folder)
+        launched(then)
+        return model
+
+    expected = train_plain(for_mode(plain_model(folder := checkpoint(dtype=torch.float32), then), "qwen", "lora"))
+    assert_matches([load_and_train(folder, "qwen", "lora", first, loader)[0]], expected, 5e-5)
+
+
+def refuse_with_kt_off(folder, is_sharded):
+    accelerator = make_accelerator(kt=False) if is_sharded else Accelerator(cpu=True)
+    with pytest.raises(ValueError, match="Launch it with `--use_kt`"):
+        accelerator.prepare(ours(folder))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_several_ranks_refuse_host_experts_with_kt_off(ranks, checkpoint, is_sharded):
+    ranks(2).run(refuse_with_kt_off, checkpoint(), is_sharded)
+
+
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_one_process_trains_host_experts_with_kt_off(checkpoint, mode):
+    expected = train_plain(for_mode(plain_model(checkpoint()), "qwen", mode))
+    accelerator, model = make_accelerator(kt=False), for_mode(ours(checkpoint()), "qwen", mode)
+    assert_matches([train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))], expected, 5e-5)
+
+
+def test_adapters_on_a_model_that_is_never_prepared_leave_its_format(checkpoint):
+    expected = train_plain(for_mode(plain_model(folder := checkpoint("qwen", "fp8")), "qwen", "lora"))
+    logits(model := ours(folder))
+    assert_matches([train_plain(for_mode(model, "qwen", "lora"))], expected, 5e-5)
+    assert accelerate_kt.describe(model).weight_format == "fp8"
+
+
+def test_whatever_takes_more_memory_than_was_asked_for_says_so(checkpoint):
+    contents._say_that_weights_are_read_whole.cache_clear()
+    with heard() as said:
+        load_and_prepare(checkpoint(), "qwen", "lora", "fp8")
+        prepare_model_for_kbit_training(load(checkpoint(), dtype=torch.bfloat16))
+        os.environ["ACCELERATE_KT_EXPERT_MODULES"] = "nothing"
+        AcceleratorState._reset_state(True)
+        load(checkpoint("qwen", "fp8"))
+    for words in ("fp8, which converts nothing", "is read whole", "fp8 is widened"):
+        assert sum(words in line for line in said) == 1
+
+
+def rows_received(folder):
+    _, model, _ = load_and_prepare(folder, "qwen", "frozen")
+    layer, sizes = hosted_layers(model)[0], []
+    run = layer._run_local
+    layer._run_local = lambda tokens, *rest: sizes.append(len(tokens)) or run(tokens, *rest)
+    layer.forward(torch.ones(3, 64), torch.tensor([[0, 1, 2], [0, 1, 2], [0, 3, 4]]), torch.ones(3, 3))
+    return sizes
+
+
+def test_a_token_goes_once_to_each_rank_that_needs_it(ranks, checkpoint):
+    assert ranks(2).run(rows_received, checkpoint()) == [[6], [2]]
+
+
 def test_an_expert_of_another_shape_is_refused(checkpoint, tmp_path):
     folder, name = shutil.copytree(checkpoint(), tmp_path / "copy"), "model.layers.0.mlp.experts.3.down_proj.weight"
     for file in folder.glob("*.safetensors"):
@@ -313,11 +385,52 @@ def test_an_unknown_format_is_refused_before_loading(checkpoint):
 
 
 def test_a_job_that_cannot_fit_is_told_before_its_experts_are_read(checkpoint, monkeypatch):
-    monkeypatch.setattr(settling, "host_memory", lambda with_swap: 200_000)
+    monkeypatch.setattr(room, "host_memory", lambda with_swap: 200_000)
     load_and_prepare(checkpoint(), "qwen", "lora")
     monkeypatch.delattr(FileSource, "read")
     with pytest.raises(MemoryError, match=r"were not loaded.*accelerate-kt estimate"):
         load_and_prepare(checkpoint(), "qwen", "full")
+
+
+@pytest.mark.parametrize(("form", "fits"), [(None, False), ("int4", True)])
+def test_a_model_that_cannot_fit_is_told_before_anything_is_read(checkpoint, monkeypatch, form, fits):
+    sizes = {name: p.numel() for name, p in plain_model(checkpoint()).named_parameters()}
+    experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    dense = 0 if torch.accelerator.is_available() else 4 * (sum(sizes.values()) - experts)
+    monkeypatch.setattr(room, "host_memory", lambda with_swap: dense + experts)
+    monkeypatch.setattr(deferring._OnRequest, "__getitem__", lambda *_: 1 / 0)
+    launched(form)
+    with heard() as said, pytest.raises(ZeroDivisionError):
+        load(checkpoint())
+    assert ["Even frozen" in line and "accelerate-kt estimate" in line for line in said] == [True] * (not fits)
+
+
+def test_a_job_whose_optimizer_will_not_fit_is_warned(checkpoint, monkeypatch):
+    experts = sum(p.numel() for name, p in plain_model(checkpoint()).named_parameters() if ".experts." in name)
+    monkeypatch.setattr(room, "host_memory", lambda with_swap: 15 * experts)
+    with heard() as said:
+        load_and_prepare(checkpoint(), "qwen", "full")
+    assert sum("With AdamW" in line for line in said) == 1
+
+
+def test_an_automatic_device_map_offloads_nothing(checkpoint):
+    expected = train_plain(for_mode(plain_model(checkpoint()), "qwen", "lora"))
+    loader = functools.partial(load, device_map="auto", max_memory={"cpu": "100KB"})
+    record, summary = load_and_train(checkpoint(), "qwen", "lora", None, loader)
+    assert_matches([record], expected, 5e-5)
+    assert summary.weight_format == "bf16"
+
+
+def refuse_slices(folder):
+    _, model, _ = load_and_prepare(folder, "qwen", "frozen", "int4")
+    weight = model.model.layers[0].mlp.experts.down_proj
+    for view in (weight, weight.data):
+        with pytest.raises(RuntimeError, match="cannot be changed or sliced"):
+            view[:, 0].zero_()
+
+
+def test_no_write_to_split_quantised_experts_is_lost(ranks, checkpoint):
+    ranks(2).run(refuse_slices, checkpoint())
 
 
 def refuse_damaged(folder, message):

@@ -41,13 +41,14 @@ def test_several_passes_wait_for_one_backward(forwards, kind, mode, checkpointin
     torch.testing.assert_close(*results.values(), rtol=0, atol=0)
 
 
-def test_a_result_of_other_weights_is_not_used():
+@pytest.mark.parametrize("through", [lambda weight: weight, lambda weight: weight.data])
+def test_a_result_of_other_weights_is_not_used(through):
     results = []
     for policy in ("recompute", "retain"):
         model = prepare(policy, kind="stacked", checkpointing="reentrant")
         loss(model, 0)  # whose backward pass never comes
         with torch.no_grad():
-            model.layers[0].experts.gate_up_proj.mul_(2)
+            through(model.layers[0].experts.gate_up_proj).mul_(2)
         loss(model, 0).backward()
         results.append(gradients(model))
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -13,7 +13,7 @@ from accelerate_kt.checkpoints import manifest
 from accelerate_kt.collectives import metrics
 from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
 from accelerate_kt.deepspeed_cpu import require_all_processes
-from accelerate_kt.experts.registry import has_split_experts
+from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.cpu import require_one_job
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
@@ -53,6 +53,17 @@ def _is_loaded_distributed(obj: Any) -> bool:
     return isinstance(obj, nn.Module) and any(vars(module).get("_device_mesh") is not None for module in obj.modules())
 
 
+def _require_kt_for_host_experts(accelerator: Accelerator, objects: Iterable[Any]) -> None:
+    """Nothing else would read them on every rank, or average their gradients."""
+    is_alone = accelerator.distributed_type == utils.DistributedType.NO
+    models = (obj for obj in objects if isinstance(obj, nn.Module))
+    if accelerator.state.kt_config is None and not is_alone and any(map(hosted_layers, models)):
+        raise ValueError(
+            "This model's experts run on the host, as after `accelerate_kt.from_pretrained`, but this job has KT "
+            "off. Launch it with `--use_kt`."
+        )
+
+
 @around(
     Accelerator,
     "prepare",
@@ -62,6 +73,7 @@ def _is_loaded_distributed(obj: Any) -> bool:
 def prepare(original: Original, self: Accelerator, *args: Any, device_placement: Any = None) -> Any:
     # `distributed_type` first: after `_reset_state()`, only its error says what happened.
     is_fsdp2 = self.distributed_type == utils.DistributedType.FSDP and self.is_fsdp2
+    _require_kt_for_host_experts(self, args)
     if self.state.kt_config is None and not is_fsdp2 and not any(map(_is_loaded_distributed, args)):
         return original(self, *args, device_placement=device_placement)
     from accelerate_kt.prepare import prepare
@@ -83,6 +95,7 @@ def prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> nn.Module:
+    _require_kt_for_host_experts(self, [model])
     prepare_4bit_layers(model)
     if self.state.kt_config is None and getattr(self.state, "fsdp_plugin", None) is None:
         return original(self, model, device_placement, evaluation_mode)

@@ -1,8 +1,12 @@
 """This machine's memory and NUMA nodes."""
 
 import math
+import mmap
 import os
 import re
+import sys
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +20,7 @@ import accelerate_kt_doctor
 _NODES = Path("/sys/devices/system/node")
 _LARGE, _CACHE_LINE = 2**22, 64  # bytes
 _bound_to_one_of = 1  # nodes
+_spare: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size
 
 
 def host_memory(with_swap: bool = False) -> float:
@@ -33,6 +38,23 @@ def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(
         room.data, dtype=dtype, count=math.prod(shape), offset=-room.ctypes.data % _CACHE_LINE
     ).view(*shape)
+
+
+def recycled_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """For a size that comes again at every step. Linux would otherwise clear each of its pages every time."""
+    if (size := math.prod(shape) * dtype.itemsize) < _LARGE or sys.platform != "linux":
+        return empty_on_host(shape, dtype)
+    room = _spare[size].pop() if _spare[size] else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may have no huge pages
+        room.madvise(mmap.MADV_HUGEPAGE)
+    weakref.finalize(lent := memoryview(room), _take_back, room).atexit = False
+    return torch.frombuffer(lent, dtype=dtype).view(*shape)
+
+
+def _take_back(room: mmap.mmap) -> None:
+    with suppress(OSError):
+        room.madvise(mmap.MADV_FREE)  # so that Linux takes its pages if it runs short
+        _spare[len(room)].append(room)
 
 
 def local_ranks() -> int:

@@ -18,6 +18,7 @@ from accelerate_kt.experts.placement import give_fp32_masters
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
 from accelerate_kt.experts.settling import settle
+from accelerate_kt.experts.storing import chosen_form
 from accelerate_kt.experts.summary import describe
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
@@ -130,6 +131,8 @@ def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
                 watch.set_timeout(settings.get(keys.TIMEOUT, keys.TIMEOUT.default))
             for model in plain:
                 attach(model, settings)
+                for layer in hosted_layers(model):
+                    layer.is_prepared = True
             candidates = [model for model in plain if any(True for _ in model.parameters())]
             if candidates and not _has_met_experts(accelerator, models):
                 raise no_experts_error(candidates[0], settings.get(keys.EXPERT_MODULES))
@@ -177,6 +180,9 @@ def _announce_summary(accelerator: Any, model: nn.Module) -> None:
             f"Each of this machine's {local_ranks()} ranks spans {len(nodes)} NUMA nodes, which slows the experts. "
             f"With a multiple of {len(nodes)} ranks, each is kept on one."
         )
-    if unused := [key.name for key in settings_of(accelerator.state.kt_config) if key.reader == "kt-kernel"]:
+    settings = settings_of(accelerator.state.kt_config)
+    if (name := settings.get(keys.EXPERT_WEIGHT_FORMAT)) and chosen_form(name) is None:
+        announce(f"`kt_expert_weight_format` is {name}, which converts nothing. To narrow experts, use int8 or int4.")
+    if unused := [key.name for key in settings if key.reader == "kt-kernel"]:
         lora = " Adapters come from PEFT's LoraConfig." if any("lora" in name for name in unused) else ""
         announce(f"The engine does not use {', '.join(unused)}: only kt-kernel reads them.{lora}")

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from accelerate_kt.config.values import whole_number
+from accelerate_kt.config.values import ACTIVATION_POLICY, Kind, whole_number
 from accelerate_kt.estimate.machine import this_machine
 from accelerate_kt.estimate.memory import DTYPES, MODES, Job
 from accelerate_kt.estimate.report import report
@@ -21,11 +21,19 @@ _COUNTS = {
 }
 
 
-def _count(text: str) -> Any:
+def _checked(kind: Kind, text: str) -> Any:
     try:
-        return whole_number(1).checked(text, "it")
+        return kind.checked(text, "it")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _count(text: str) -> Any:
+    return _checked(whole_number(1), text)
+
+
+def _retains(text: str) -> bool:
+    return _checked(ACTIVATION_POLICY, text).get("cpu") == "retain"
 
 
 def _parse(arguments: list[str]) -> dict[str, Any]:
@@ -53,6 +61,14 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
     )
     parser.add_argument(
         "--kt_expert_device", type=str.lower, choices=["cpu", "gpu", "auto"], default="cpu", help="(default: cpu)"
+    )
+    parser.add_argument(
+        "--kt_activation_policy",
+        dest="retains",
+        type=_retains,
+        default=False,
+        metavar="JSON",
+        help="""as for the launcher, such as '{"cpu": "retain"}'""",
     )
     options = parser.parse_args(arguments)
     if options.mode == "full" and options.kt_expert_weight_format in ENCODABLE:

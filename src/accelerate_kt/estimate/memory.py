@@ -36,6 +36,7 @@ class Job:
     gradient_checkpointing: bool = False
     kt_expert_weight_format: str | None = None
     kt_expert_device: str = "cpu"
+    retains: bool = False
 
     @property
     def local_ranks(self) -> int:
@@ -120,7 +121,7 @@ def _experts_on_machine(shape: Shape, job: Job) -> Parts:
         "Experts": frozen * bytes_per_weight(job.expert_form(shape)) + trainable * _FP32,
         # AdamW's step on the CPU takes one tensor at a time, and makes two more of its size.
         "Gradients and AdamW": trainable * _GRADIENT_AND_MOMENTS + (job.mode == "full") * 2 * largest * _FP32,
-        "Activations": _HEAP * (max(kept) if job.gradient_checkpointing else sum(kept)),
+        "Activations": _HEAP * (max(kept) if job.gradient_checkpointing and not job.retains else sum(kept)),
     }
 
 

@@ -1,6 +1,7 @@
 """What a stand-in can hold."""
 
 import dataclasses
+import functools
 from typing import Protocol, Self
 
 import torch
@@ -12,7 +13,8 @@ from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.stand_ins import Content, content_of
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices, Weights
-from accelerate_kt.gemm.grouped import widened
+from accelerate_kt.gemm.grouped import all_widened
+from accelerate_kt.log import announce
 
 
 class Source(Protocol):
@@ -41,6 +43,7 @@ class Unread(Content):
         return values
 
     def values(self) -> Tensor:
+        _say_that_weights_are_read_whole()
         result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for expert, matrix in enumerate(result.view(-1, *self.shape[-2:])):
             matrix.copy_(self.read(expert))
@@ -60,6 +63,7 @@ class Narrowed(Content):
     is_in_memory = True
     matrices: Tensor
     digest_parts: Parts
+    origin: Unread | None = None  # if it was rounded
 
     def values(self) -> Tensor:
         return self.matrices.to(self.dtype, copy=True).view(self.shape)
@@ -78,21 +82,29 @@ class Quantised(Content):
     origin: Unread | None = None  # from which a rank can read its part again
 
     def values(self) -> Tensor:
-        local = torch.empty(self.matrices.shape, dtype=self.dtype, device="cpu")
-        for expert, matrix in enumerate(local):
-            matrix.copy_(widened(self.matrices, expert, self.dtype))
+        local = all_widened(self.matrices, self.dtype)
         return local.view(self.shape) if self.ranks is None else as_shard(local, self.shape, self.ranks)
 
-    def copy(self) -> Tensor:
-        return super().copy() if self.ranks is None else self.values()  # a DTensor cannot be an inference tensor
+    @property
+    def guards_copies(self) -> bool:
+        return self.ranks is None  # a DTensor cannot be an inference tensor
 
     def stays_after(self, is_write: bool) -> bool:
         if is_write and self.ranks is not None:
             raise RuntimeError(
                 f"These experts are held as {self.matrices.format.name} and split between ranks, so they cannot be "
-                "changed. Change them before `prepare`, or set `kt_expert_weight_format` to bf16."
+                "changed or sliced. Do that before `prepare`, or set `kt_expert_weight_format` to bf16."
             )
         return not is_write
+
+
+@functools.cache
+def _say_that_weights_are_read_whole() -> None:
+    announce(
+        "An expert weight is used outside the engine before `prepare`, so it is read whole, in the model's type. To "
+        "load in less memory, leave experts alone until then. In place of `prepare_model_for_kbit_training`, call "
+        "`model.gradient_checkpointing_enable()`."
+    )
 
 
 def as_shard(local: Tensor, shape: torch.Size, ranks: HostRanks) -> DTensor:

@@ -19,7 +19,7 @@ from accelerate_kt.experts.schedule import Step, schedule
 from accelerate_kt.experts.streaming import Streamer
 from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.grouped import multiply
-from accelerate_kt.host import empty_on_host
+from accelerate_kt.host import recycled_on_host
 
 
 class Options(NamedTuple):
@@ -80,7 +80,8 @@ def _room_for_grads(held: Sequence[Any], needed: Sequence[bool], busy: set[int])
 
 def _empty_like(stack: Tensor) -> Tensor:
     is_transposed = stack.ndim == 3 and stack.stride(2) != 1
-    return empty_on_host(stack.mT.shape, stack.dtype).mT if is_transposed else empty_on_host(stack.shape, stack.dtype)
+    room = recycled_on_host((stack.mT if is_transposed else stack).shape, stack.dtype)
+    return room.mT if is_transposed else room
 
 
 def _projections(held: Sequence[Any]) -> tuple[Projection, Projection]:

@@ -46,6 +46,7 @@ class ExpertLayer(ABC):
         self.asked_types: dict[Slot, torch.dtype] = {}  # of split stacks that are kept in another
         self.keeps_published = False  # a quantised checkpoint's experts are then never widened to train
         self.retains = False
+        self.is_prepared = False
         self.streamer: Streamer | None = None
 
     @property

@@ -4,6 +4,7 @@ Several passes can wait for their backward pass, and a replay need not repeat it
 values that it was computed from, and one that is not found is computed again.
 """
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 from accelerate_kt.formats.matrices import Weights
 
 _WAITING = 8  # passes under reentrant checkpointing, which has no graph yet that could own their results
+_numbers = itertools.count()
 
 
 class _Pass:
@@ -22,6 +24,7 @@ class _Pass:
         self.inputs = [tensor.detach().to("cpu", copy=True) for tensor in inputs]
         self.weights = [(w.data_ptr(), w._version) if isinstance(w, Tensor) else w.values.data_ptr() for w in weights]
         self.outputs: list[Tensor] = []
+        self.number = next(_numbers)
 
     def is_like(self, other: "_Pass") -> bool:
         is_alike = self.weights == other.weights and [t.dtype for t in self.inputs] == [t.dtype for t in other.inputs]
@@ -65,7 +68,9 @@ class Retained:
         return recall
 
     def _take(self, wanted: _Pass) -> list[Tensor] | None:
-        found = next((each for each in (*self._waiting, *self._in_graphs) if each.is_like(wanted)), None)
+        # The newest, since a write through `.data` leaves a weight's version as it was.
+        passes = sorted((*self._waiting, *self._in_graphs), key=lambda each: -each.number)
+        found = next((each for each in passes if each.is_like(wanted)), None)
         if found is None:
             return None
         if found in self._waiting:  # one in a graph goes with its own backward pass

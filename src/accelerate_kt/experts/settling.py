@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from accelerate_kt.digest import digest_of, local_parts
-from accelerate_kt.experts.contents import Narrowed, Quantised, as_shard, form_of, quantised, unread
+from accelerate_kt.experts.contents import Narrowed, Quantised, as_shard, compact, form_of, quantised, unread
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.registry import hosted_layers
+from accelerate_kt.experts.room import require_room
 from accelerate_kt.experts.shards import owned_by, split_parameter
 from accelerate_kt.experts.stand_ins import StandIn, make_plain, stand_in_for
-from accelerate_kt.experts.storing import Form, bytes_per_weight, form_for, name_of, store
+from accelerate_kt.experts.storing import Form, form_for, name_of, store
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices
-from accelerate_kt.host import host_memory, local_ranks
-from accelerate_kt.log import announce
+from accelerate_kt.host import local_ranks
 
 
 def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = True) -> None:
@@ -29,7 +29,9 @@ def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = T
     together = nullcontext if ranks is None else ranks.failing_together
     with together():
         forms = {slot: _form(layer, slot, may_train) for layer, slot in _matrices(layers)}
-        _require_room(model, layers, forms, ranks, may_train)
+        if any(unread(slot.parameter) for slot in forms):
+            held = {slot.parameter: forms.get(slot, slot.parameter.dtype) for layer in layers for slot in layer.slots()}
+            require_room(model, held, 1 if ranks is None else local_ranks() / ranks.size, may_train)
     if ranks is not None:
         _split(layers, ranks)
         forms = {slot: _form(layer, slot, may_train) for layer, slot in _matrices(layers)}
@@ -59,7 +61,8 @@ def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
 
 def _form(layer: ExpertLayer, slot: Slot, may_train: bool) -> Form:
     trains = may_train and slot.parameter.requires_grad
-    if trains and not isinstance(layer.form, Format) and (layer.form is not None or not layer.keeps_published):
+    is_other_form = layer.form is not None and name_of(layer.form) != name_of(form_of(slot.parameter))
+    if is_other_form or (trains and not (layer.keeps_published and quantised(slot.parameter))):
         _unsettle(slot.parameter)
     # To evaluate a model must not narrow the masters with which it trains.
     has_masters = slot.parameter.requires_grad and not may_train and slot in layer.first_digests
@@ -73,7 +76,7 @@ def _form(layer: ExpertLayer, slot: Slot, may_train: bool) -> Form:
 
 def _unsettle(parameter: nn.Parameter) -> None:
     """If it ran before `prepare`, it may have been stored for another use."""
-    if (held := quantised(parameter)) and held.origin:
+    if (held := compact(parameter)) and held.origin:
         stand_in_for(parameter, held.origin.cast(held.dtype))
 
 
@@ -92,7 +95,7 @@ def _stored(layer: ExpertLayer, slot: Slot, form: Form, progress: Callable[[], A
     weights, parts = store(parameter, range(experts.start - first, experts.stop - first), form, first, progress)
     ranks, shape, dtype = layer.ranks if slot.expert is None else None, parameter.shape, parameter.dtype
     if isinstance(weights, Matrices):
-        if earlier := quantised(parameter):
+        if earlier := compact(parameter):
             parts, origin = earlier.digest_parts, earlier.origin
         origin = origin if layer.ranks is None else None
         content = Quantised(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, ranks=ranks, origin=origin)
@@ -102,13 +105,15 @@ def _stored(layer: ExpertLayer, slot: Slot, form: Form, progress: Callable[[], A
             layer.asked_types[slot] = dtype
         return nn.Parameter(as_shard(weights, shape, ranks), parameter.requires_grad)
     if weights.dtype != dtype:
-        return stand_in_for(parameter, Narrowed(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts))
+        origin = origin if origin and origin.source.dtype != weights.dtype and layer.ranks is None else None
+        narrowed = Narrowed(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
+        return stand_in_for(parameter, narrowed)
     make_plain(parameter, weights.view(shape))
     return parameter
 
 
 def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
-    """What every rank can read from its own files is left for `_store`. Rank 0 sends the rest."""
+    """What every rank can read from its own files is left for `_stored`. Rank 0 sends the rest."""
     slots = [slot for layer in layers for slot in layer.slots()]
     for slot in slots:
         _unsettle(slot.parameter)
@@ -144,25 +149,3 @@ def _sample(layers: list[ExpertLayer]) -> list[int]:
     """Tells one checkpoint from another, by one matrix of each layer."""
     contents = [unread(layer.matrix_slots()[0].parameter) for layer in layers]
     return [digest_of([local_parts(content.read(0))]) for content in contents if content]
-
-
-def _require_room(
-    model: nn.Module, layers: list[ExpertLayer], forms: dict[Slot, Form], ranks: HostRanks | None, may_train: bool
-) -> None:
-    """Counts only what is certain: the experts, and the gradients of those that train."""
-    if not any(unread(slot.parameter) for slot in forms):
-        return
-    share = 1 if ranks is None else local_ranks() / ranks.size
-    slots = {slot.parameter: slot for layer in layers for slot in layer.slots()}
-    trained = share * sum(p.numel() for p in slots if may_train and p.requires_grad)
-    frozen = [(p, forms.get(slot, p.dtype)) for p, slot in slots.items() if not (may_train and p.requires_grad)]
-    needed = 8 * trained + share * sum(p.numel() * bytes_per_weight(form) for p, form in frozen)
-    if needed <= (present := host_memory(with_swap=True)) < needed + 8 * trained:
-        announce(f"With AdamW, the experts will need more than this machine's {present / 1e9:,.1f} GB.")
-    if needed > present:
-        name = getattr(getattr(model, "config", None), "name_or_path", "") or "MODEL"
-        raise MemoryError(
-            f"The experts need at least {needed / 1e9:,.1f} GB on this machine, which has {present / 1e9:,.1f} GB, so "
-            "they were not loaded. Freeze them and train adapters, set `kt_expert_weight_format` to int8 or int4, or "
-            f"add machines. `accelerate-kt estimate {name}` lists what fits."
-        )

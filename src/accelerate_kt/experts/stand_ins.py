@@ -9,6 +9,7 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -27,6 +28,8 @@ _FACTS = frozenset(
 _PLACES = frozenset({"data_ptr", "untyped_storage", "storage", "storage_offset", "stride"})
 _CASTS = frozenset({"to", "cpu", "float", "double", "half", "bfloat16"})
 _WRITES = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__"})
+_SLICES = frozenset({"__getitem__", "__iter__", "select", "narrow", "chunk", "split", "unbind"})
+_EXPOSURES = frozenset({"data", "is_contiguous", "numpy", "__array__", "__dlpack__"})  # of memory, to other code
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -46,9 +49,13 @@ class Content(ABC):
     def stays_after(self, is_write: bool) -> bool:
         """Whether it is still a stand-in after being used."""
 
+    @property
+    def guards_copies(self) -> bool:
+        """torch then refuses a write to a copy or to a view of one, which would be lost."""
+        return True
+
     def copy(self) -> Tensor:
-        """To read from. torch refuses a write to it or to a view of it, which would be lost."""
-        with torch.inference_mode():
+        with torch.inference_mode() if self.guards_copies else nullcontext():
             return self.values()
 
     def cast(self, dtype: torch.dtype) -> Self:
@@ -81,44 +88,43 @@ class StandIn(nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             if name in _FACTS or (content and name in _PLACES and content.stays_after(False)):
                 return func(*args, **kwargs)
-            if content and verb == "__set__" and name == "data" and (other := content_of(args[1])):
-                stand_in_for(first, other)
-                return None
-            # `other.data = x` never asks `x`, so `.data` gives real values wherever they would stay.
-            if content and (name == "detach" or (verb == "__get__" and name == "data" and content.stays_after(False))):
-                view = StandIn(content, False)
-                content.views = [*(each for each in content.views if each() is not None), weakref.ref(view)]
-                return view
-            if content and name == "is_contiguous" and content.stays_after(False):
-                if not any(each() is first for each in content.views):
-                    return False
-                make_plain(first, _real(first, False).clone())  # safetensors asks this, and then reads its memory
-                return True
-            if content and name in _CASTS:
-                result = func(torch.empty(0, dtype=content.dtype, device="cpu"), *args[1:], **kwargs)
-                if result.is_cpu and result.dtype == content.dtype and not kwargs.get("copy"):
-                    return first
-                if (
-                    result.is_cpu
-                    and result.is_floating_point()
-                    and not (first.requires_grad and torch.is_grad_enabled())
-                ):
-                    return StandIn(content.cast(result.dtype), False)
+            if content and (answer := _unread_answer(func, name, first, args[1:], kwargs)) is not NotImplemented:
+                return answer
         is_write = verb in _WRITES or (verb.endswith("_") and not verb.endswith("__"))
-        only_reads = not (
-            is_write or name in _PLACES or name in ("data", "is_contiguous", "numpy", "__array__", "__dlpack__")
-        )
-        if (
-            content
-            and content.is_in_memory
-            and only_reads
-            and args
-            and not (first.requires_grad and torch.is_grad_enabled())
-        ):
+        is_write |= bool(content and not content.guards_copies and verb in _SLICES)
+        only_reads = not (is_write or name in _PLACES or name in _EXPOSURES)
+        if content and content.is_in_memory and only_reads and args and not _records_grad(first):
             return _on_a_copy(first, lambda values: func(values, *args[1:], **kwargs))
         written = {id(leaf) for leaf in tree_leaves([first if is_write else None, kwargs.get("out")])}
         args, kwargs = tree_map_only(StandIn, lambda each: _real(each, id(each) in written), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _unread_answer(func: Any, name: str, first: StandIn, args: Any, kwargs: Any) -> Any:
+    """The result of an operation that need not read the values, or `NotImplemented`."""
+    content, verb = first.content, getattr(func, "__name__", "")
+    if (verb, name) == ("__set__", "data") and (other := content_of(args[0])):
+        stand_in_for(first, other)
+        return None
+    # `other.data = x` never asks `x`, so `.data` gives real values wherever they would stay.
+    if name == "detach" or ((verb, name) == ("__get__", "data") and content.stays_after(False)):
+        view = StandIn(content, False)
+        content.views = [*(each for each in content.views if each() is not None), weakref.ref(view)]
+        return view
+    if name == "is_contiguous" and content.stays_after(False):
+        if is_view := any(each() is first for each in content.views):
+            make_plain(first, _real(first, False).clone())  # safetensors asks this, and then reads its memory
+        return is_view
+    if name in _CASTS and (result := func(torch.empty(0, dtype=content.dtype, device="cpu"), *args, **kwargs)).is_cpu:
+        if result.dtype == content.dtype and not kwargs.get("copy"):
+            return first
+        if result.is_floating_point() and not _records_grad(first):
+            return StandIn(content.cast(result.dtype), False)
+    return NotImplemented
+
+
+def _records_grad(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def content_of(tensor: Any) -> Content | None:

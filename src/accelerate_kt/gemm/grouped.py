@@ -71,6 +71,14 @@ def widened(stack: Weights, expert: int, dtype: torch.dtype) -> Tensor:
     return stack[expert : expert + 1].decoded(dtype)[0]
 
 
+def all_widened(stack: Weights, dtype: torch.dtype) -> Tensor:
+    """On the host, in little more memory than the result takes."""
+    result = torch.empty(stack.shape, dtype=dtype, device="cpu")
+    for expert, matrix in enumerate(result):
+        matrix.copy_(widened(stack, expert, dtype))
+    return result
+
+
 def _is_compiled_for(inputs: Sequence[Tensor], *stacks: Weights) -> bool:
     dtype = inputs[0].dtype
     is_plain = all(tensor.is_cpu and tensor.is_contiguous() for tensor in inputs)

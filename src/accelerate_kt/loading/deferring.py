@@ -5,6 +5,7 @@ rank 0 alone merges an adapter, works as it would have.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,13 +15,15 @@ from torch import Tensor, nn
 from accelerate_kt.config import keys
 from accelerate_kt.experts.attach import attach, host_slots
 from accelerate_kt.experts.contents import Unread, unread
-from accelerate_kt.experts.find import find_layers
+from accelerate_kt.experts.find import find_layers, lora_wrappers
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.registry import hosted_layers
+from accelerate_kt.experts.room import warn_before_loading
 from accelerate_kt.experts.settling import settle
 from accelerate_kt.experts.stand_ins import StandIn
-from accelerate_kt.experts.storing import chosen_form
+from accelerate_kt.experts.storing import chosen_form, form_for
 from accelerate_kt.formats.format import Published
+from accelerate_kt.host import local_ranks
 from accelerate_kt.loading.layout import Layout
 from accelerate_kt.loading.shards import open_shards
 from accelerate_kt.loading.sources import FileSource
@@ -81,7 +84,7 @@ def load_without_experts(
     load: Callable[[dict[str, Any], list[str]], Any],
 ) -> Any:
     """`load` is Transformers' own. It gets the rest, and any experts that cannot be read one by one."""
-    chosen_form(settings.get(keys.EXPERT_WEIGHT_FORMAT))  # a wrong name should not wait for `prepare`
+    chosen = chosen_form(settings.get(keys.EXPERT_WEIGHT_FORMAT))
     layout, sources = Layout(checkpoint, model, transforms=load_config.weight_mapping), {}
     for name in slots:
         try:
@@ -97,13 +100,18 @@ def load_without_experts(
     needs_tensors = getattr(load_config.hf_quantizer, "pre_quantized", False)
     rest = {key: stored for key, stored in checkpoint.tensors.items() if key not in deferred}
     state = {key: stored.read() if needs_tensors else _OnRequest(stored) for key, stored in rest.items()}
+    stand_ins = {name: _stand_in(slots[name].parameter, source) for name, source in sources.items()}
+    dense = [parameter for name, parameter in model.named_parameters() if name not in sources]
+    forms = {stand_in: form_for(stand_in, chosen, trains=False) for stand_in in stand_ins.values()}
+    warn_before_loading(model, forms, dense, local_ranks() / int(os.environ.get("WORLD_SIZE", "1")))
     result = load(state, [name for name in model.state_dict() if name not in sources])
+    if kind and not slots:
+        announce(
+            f"The engine cannot hold this model's experts, or it is spread over devices, so {kind.name} is widened."
+        )
     if kind and (widened := [name for name in slots if name not in sources or sources[name].format is None]):
         announce(f"`{widened[0]}` cannot stay as {kind.name}, and is widened. `kt_expert_weight_format` can narrow it.")
-    for name, source in sources.items():
-        meta = slots[name].parameter
-        stand_in = StandIn(Unread(shape=meta.shape, dtype=meta.dtype, source=source), meta.requires_grad)
-        vars(stand_in)["_is_hf_initialized"] = True
+    for name, stand_in in stand_ins.items():
         slots[name].module._parameters[slots[name].name] = stand_in
         result[0].missing_keys.discard(name)
     if sources:
@@ -111,19 +119,31 @@ def load_without_experts(
     return result
 
 
+def _stand_in(meta: nn.Parameter, source: FileSource) -> nn.Parameter:
+    stand_in = StandIn(Unread(shape=meta.shape, dtype=meta.dtype, source=source), meta.requires_grad)
+    vars(stand_in)["_is_hf_initialized"] = True
+    return stand_in
+
+
 def _run_on_engine_if_called(model: Any, settings: keys.Settings) -> None:
     """A forward pass before `prepare` would otherwise widen every expert. PEFT skips the outermost module's hooks."""
     handles: list[Any] = []
-    hook = functools.partial(_before_first_pass, model, [(key.name, value) for key, value in settings.items()], handles)
+    hook = functools.partial(_before_a_pass, model, [(key.name, value) for key, value in settings.items()], handles)
     handles += [module.register_forward_pre_hook(hook) for module in {model, model.base_model}]
 
 
 @torch.compiler.disable
-def _before_first_pass(model: nn.Module, settings: list[tuple[str, Any]], handles: list[Any], *_: Any) -> None:
-    for handle in handles:
-        handle.remove()
+def _before_a_pass(model: nn.Module, settings: list[tuple[str, Any]], handles: list[Any], *_: Any) -> None:
     if not hosted_layers(model) and any(map(unread, model.parameters())):
         attach(model, {keys.BY_NAME[name]: value for name, value in settings})
+    layers = [layer for layer in hosted_layers(model) if not layer.is_prepared]
+    if not layers:
+        for handle in handles:
+            handle.remove()
+        return
+    wrappers = lora_wrappers(model)  # PEFT may have come since, and would build full-size weights
+    for layer in layers:
+        layer.take_over(wrappers[layer.module])
     if any(unread(slot.parameter) for slot in host_slots(model)):
         with torch.inference_mode(False):
             settle(model, may_train=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accelerate_kt.formats.format import Published
 from accelerate_kt.formats.matrices import Matrices
-from accelerate_kt.gemm.grouped import widened
+from accelerate_kt.gemm.grouped import all_widened
 
 _UNREAD = ("_scale_inv", "weight_scale", "weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks")
 
@@ -63,7 +63,4 @@ def _matrices(kind: Published, name: str, parts: list[Stored], remedy: str) -> M
 def _decode(matrices: Callable[[], Matrices], dtype: torch.dtype) -> Tensor:
     stored = matrices()
     stack = stored.map(lambda tensor: tensor.reshape(-1, *tensor.shape[-2:]))
-    result = torch.empty(stack.shape, dtype=dtype, device="cpu")
-    for index, matrix in enumerate(result):
-        matrix.copy_(widened(stack, index, dtype))
-    return result.view(stored.shape)
+    return all_widened(stack, dtype).view(stored.shape)

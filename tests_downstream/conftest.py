@@ -8,6 +8,10 @@ import torch
 
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 LEFT_OUT = pytest.StashKey[list[str]]()
+HAS_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+if not HAS_BF16:
+    # With AVX-512 but no BF16, kt-kernel would load a build that cannot train.
+    os.environ["KT_KERNEL_CPU_VARIANT"] = "avx2"
 
 
 def pytest_configure(config):
@@ -15,7 +19,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported():
+    if HAS_BF16:
         return
     left_out = [item for item in items if item.get_closest_marker("avx512_bf16")]
     items[:] = [item for item in items if item not in left_out]

@@ -33,5 +33,6 @@ def _serve(rank, size, port, results, measure, settings):
     logging.disable_progress_bar()
     if size > 1:
         job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        job["LOCAL_WORLD_SIZE"] = size  # or each rank would take every core
         os.environ.update({name: str(value) for name, value in job.items()}, OMP_NUM_THREADS="1")
     results.put(measure(*settings))

@@ -61,6 +61,9 @@ def become_rank(rank, size, port):
         ACCELERATE_USE_CPU="true",
     )
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # Or gloo's socket thread displaces the thread that holds its lock, and spins until that one runs again.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def join_job(rank, size, port):

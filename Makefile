@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Of `make test`, whose ranks leave a core idle while they wait for each other. 0 runs it in one process.
+WORKERS ?= 2
 # Tests run more processes than there are cores, so an idle thread must not spin.
 test test-%: export OMP_WAIT_POLICY = PASSIVE
 # On some CPUs, importing bitsandbytes would fetch a kernel from the Hub.
@@ -15,7 +17,7 @@ demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -m "not commands" $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not commands" $(ARGS)
 
 test-commands: $(VENV)/.ready
 	$(BIN)/python -m pytest -m commands $(ARGS)

@@ -28,19 +28,26 @@ def has_bf16() -> bool:
 
 
 @functools.cache
+def has_amx() -> bool:
+    """Linux lets a process use the matrix units only once it has asked."""
+    return has_bf16() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+@functools.cache
 def library() -> ctypes.CDLL | None:
     """None where it cannot be built. torch then does the same work."""
     instructions = {"AVX2": _AVX2, "AVX512": _AVX512}.get(torch.backends.cpu.get_cpu_capability())
     if instructions is None or sys.platform != "linux":
         return None
     compiler = shlex.split(os.environ.get("CXX") or "c++")
+    for_bf16 = ["-mavx512bf16"] * has_bf16() + ["-mamx-tile", "-mamx-bf16"] * has_amx()
     try:
-        return ctypes.CDLL(_built([*compiler, *_OPTIONS, *instructions, *["-mavx512bf16"] * has_bf16()]))
+        return ctypes.CDLL(_built([*compiler, *_OPTIONS, *instructions, *for_bf16]))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
         announce(
             f"Experts run on torch's kernels, which is slower, because ours could not be built: {cause} It needs GCC "
-            "10 or newer, as `c++` or in `CXX`, and a cache folder that it can write to (`XDG_CACHE_HOME`)."
+            "10 or newer (11 for AMX), as `c++` or in `CXX`, and a writable cache folder (`XDG_CACHE_HOME`)."
         )
         return None
 

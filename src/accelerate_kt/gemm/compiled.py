@@ -13,9 +13,11 @@ from torch import Tensor
 from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.build import has_bf16, library
 from accelerate_kt.gemm.rows import Picked, Rows, Total, source_of
+from accelerate_kt.host import empty_on_host
 
 _ELEMENTS = (torch.float32, torch.bfloat16, torch.float16, "int8", "fp8", "int4", "fp4", torch.uint8)
 _LANES = 16  # the most values that it decodes with one scale
+_LONGEST_ROW = 2**17  # bytes
 _thread = threading.local()
 
 
@@ -32,6 +34,12 @@ def _is_readable(stack: Weights) -> bool:
         return stack.values.is_cpu and is_known and has_whole_vectors and is_packed
     is_plain = type(stack) in (Tensor, torch.nn.Parameter) and stack.is_cpu and stack.numel() > 0
     return is_plain and stack.dtype in _ELEMENTS[:3] and 1 in stack.stride()[-2:]
+
+
+def takes_rows_of(sources: Sequence[Tensor]) -> bool:
+    """It reads bf16 in pairs, and with AMX at least 16 whole rows must fit a thread's room."""
+    sizes = [source.shape[1] * source.itemsize for source in sources]
+    return all(size % 4 == 0 for size in sizes) and sum(sizes) <= _LONGEST_ROW
 
 
 def takes_for_swiglu(raised: Tensor) -> bool:
@@ -131,7 +139,7 @@ def _call(name: str, dtype: torch.dtype, *arguments: Tensor | list[int] | int) -
     kernel, threads = library(), torch.get_num_threads()
     assert kernel is not None
     if not hasattr(_thread, "rooms") or _thread.rooms.shape[0] < threads:
-        _thread.rooms = torch.empty(threads, kernel.room_size(), dtype=torch.uint8, device="cpu")
+        _thread.rooms = empty_on_host((threads, kernel.room_size()), torch.uint8)
     getattr(kernel, name)(*map(_for_c, (dtype == torch.bfloat16, *arguments, _thread.rooms, threads)))
 
 

@@ -24,8 +24,7 @@ def multiply(
 ) -> Tensor:
     """The sum of `inputs @ stack[expert].T` over the terms, in the inputs' type. Or `total.sums`, with that added."""
     sources = [source_of(rows) for rows, _ in terms]
-    is_paired = all(source.shape[1] * source.itemsize % 4 == 0 for source in sources)  # as the kernel takes bf16
-    if is_paired and _is_compiled_for(sources, *(stack for _, stack in terms)):
+    if compiled.takes_rows_of(sources) and _is_compiled_for(sources, *(stack for _, stack in terms)):
         return compiled.multiply(terms, experts, counts, total)
     plain, results = [(copied(rows), stack) for rows, stack in terms], []
     for expert, span in zip(experts, spans(counts), strict=True):
@@ -80,12 +79,5 @@ def all_widened(stack: Weights, dtype: torch.dtype) -> Tensor:
 
 
 def _is_compiled_for(inputs: Sequence[Tensor], *stacks: Weights) -> bool:
-    dtype = inputs[0].dtype
     is_plain = all(tensor.is_cpu and tensor.is_contiguous() for tensor in inputs)
-    return is_plain and not (dtype == torch.bfloat16 and _has_amx()) and compiled.takes(dtype, *inputs, *stacks)
-
-
-@functools.cache
-def _has_amx() -> bool:
-    """Only oneDNN reaches its matrix units, which are several times faster than any vector code."""
-    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return is_plain and compiled.takes(inputs[0].dtype, *inputs, *stacks)

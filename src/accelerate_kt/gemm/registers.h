@@ -1,0 +1,66 @@
+// Multiplying a block in vector registers.
+#pragma once
+#include "panels.h"
+
+constexpr int TILE_ROWS = 6;
+
+struct Tile {
+  const int32_t *left[TILE_ROWS], *panel;
+  int64_t word_stride, words;
+  float *sums;  // with room for whole vectors
+  int64_t stride;
+  bool adds;
+};
+
+template <class T, int ROWS, int VECTORS> void multiply_tile(const Tile &given, Ahead &ahead) {
+  const Tile tile = given;
+  Floats sums[ROWS][VECTORS] = {};
+  const int32_t *panel = tile.panel, *end = panel + tile.words * PANEL<T>;
+  int64_t offset = 0;
+  auto add_word = [&]() __attribute__((always_inline)) {
+#pragma GCC unroll 6
+    for (int i = 0; i < ROWS; i++) {
+      Words factor = Words{} + load<int32_t>(tile.left[i] + offset);
+#pragma GCC unroll 4
+      for (int j = 0; j < VECTORS; j++)
+        sums[i][j] = add_product(sums[i][j], factor, load<Words>(panel + j * LANES), T());
+    }
+    offset += tile.word_stride, panel += PANEL<T>;
+  };
+  Ahead next = ahead;
+  while (panel < end && next.rows) {
+    next.fetch_line();
+    add_word();
+  }
+  ahead = next;
+  while (panel < end) add_word();
+#pragma GCC unroll 6
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; j++) {
+      float *place = tile.sums + i * tile.stride + j * LANES;
+      store(place, tile.adds ? sums[i][j] + load<Floats>(place) : sums[i][j]);
+    }
+}
+
+// The rows that `left_row` points to, times the panels in `room.right`, into `room.sums`.
+template <class T, class LeftRow>
+void multiply_block(LeftRow left_row, int64_t word_stride, int64_t rows, int64_t words, int64_t columns, bool adds,
+                    Room &room, Ahead ahead = {}) {
+#define TILES(V) {multiply_tile<T, 1, V>, multiply_tile<T, 2, V>, multiply_tile<T, 3, V>, \
+                  multiply_tile<T, 4, V>, multiply_tile<T, 5, V>, multiply_tile<T, 6, V>}
+  static constexpr void (*tiles[2][TILE_ROWS])(const Tile &, Ahead &) = {TILES(1), TILES(TILE_VECTORS)};
+  Tile tile = {{}, nullptr, word_stride, words, nullptr, round_up(columns, PANEL<T>), adds};
+  for (int64_t row = 0, height; row < rows; row += height) {
+    const int64_t rest = rows - row;
+    height = rest <= TILE_ROWS ? rest : rest < 2 * TILE_ROWS ? rest / 2 : TILE_ROWS;  // a very low tile is slow
+    for (int64_t i = 0; i < height; i++) tile.left[i] = left_row(row + i);
+    for (int64_t i = height; word_stride == 1 && i < std::min(rest, height + TILE_ROWS); i++)
+      for (int64_t word = 0; word < std::min<int64_t>(words, 64); word += 16)  // the CPU takes it from there
+        __builtin_prefetch(left_row(row + i) + word, 0, 2);
+    for (int64_t column = 0; column < columns; column += PANEL<T>) {
+      tile.panel = room.right + column * words, tile.sums = room.sums + row * tile.stride + column;
+      tiles[columns > LANES][height - 1](tile, ahead);
+    }
+  }
+}

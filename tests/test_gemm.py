@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from accelerate_kt.experts.arithmetic import activated
 from accelerate_kt.formats.choice import ENCODABLE, format_of
 from accelerate_kt.formats.matrices import one_above_another
 from accelerate_kt.gemm import build, compiled, grouped
@@ -95,14 +96,20 @@ def test_products_match_their_definition(monkeypatch, dtype, is_compiled):
 
 def check_swiglu(width, dtype):
     torch.manual_seed(width)
-    raised = (torch.randn(400, 2 * width) * torch.logspace(-3, 3, 400)[:, None]).to(dtype).requires_grad_()
-    grad, wide = torch.randn(400, width).to(dtype), raised.detach().double().requires_grad_()
-    hidden, expected = swiglu(raised), torch.nn.functional.silu(wide[:, :width]) * wide[:, width:]
-    grads = torch.autograd.grad(hidden, raised, grad) + torch.autograd.grad(expected, wide, grad.double())
-    for ours, theirs in ((hidden, expected), grads):
+    raised = (torch.randn(400, 2 * width) * torch.logspace(-3, 3, 400)[:, None]).to(dtype)
+    grad, scales, wide = torch.randn(400, width).to(dtype), torch.rand(400, 1), raised.double().requires_grad_()
+    expected, limit = (
+        torch.nn.functional.silu(wide[:, :width]) * wide[:, width:],
+        2e-6 if dtype == torch.float32 else 0.02,
+    )
+    (expected * scales).backward(grad.double())
+    hidden, backward = activated(swiglu, raised, scales)
+    grad_raised, grad_scales = backward(grad.clone())
+    for ours, theirs in ((hidden, expected), (swiglu(raised), expected), (grad_raised, wide.grad)):
         errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-20)
-        assert errors.max() < (2e-6 if dtype == torch.float32 else 0.02)
-    assert swiglu(raised.detach().index_fill(1, torch.tensor(0), torch.nan))[:, 0].isnan().all()
+        assert errors.max() < limit
+    assert ((grad_scales - (grad * expected).sum(1)).abs() <= limit * (grad * expected).abs().sum(1) + 1e-20).all()
+    assert swiglu(raised.index_fill(1, torch.tensor(0), torch.nan))[:, 0].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -123,11 +130,22 @@ def test_four_bit_rows_of_whole_blocks_decode_exactly(form, dtype):
     assert torch.equal(grouped.widened(stack, 1, dtype).double(), exact(stack, dtype)[1])
 
 
-def test_the_number_of_threads_changes_no_bit():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "columns"), [(700, 7168), (40, 2**15), (40, 2**16), (20, 2**16 + 2)])
+def test_rows_too_long_to_take_many_at_once(rows, columns, dtype):
+    torch.manual_seed(0)
+    inputs, stack = torch.randn(rows, columns).to(dtype), torch.randn(1, 40, columns).bfloat16()
+    for weights in (stack, stack.mT.contiguous().mT):
+        assert_near(grouped.multiply([(inputs, weights)], [0], [rows]), inputs.double() @ stack[0].double().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_number_of_threads_changes_no_bit(dtype):
+    dtype = dtype if build.has_bf16() else torch.float32  # in which such a CPU computes
     results = []
     for threads in (1, 5):
         torch.set_num_threads(threads)
-        results.append([check_products(seed, torch.float32) for seed in range(7)])
+        results.append([check_products(seed, dtype) for seed in range(7)])
     torch.testing.assert_close(*results, rtol=0, atol=0 if build.library() else 1e-3)
 
 
@@ -145,6 +163,12 @@ def test_on_a_cpu_with_only_avx2():
         str(bool(build.library())).encode(),
         b"False",
     ]
+
+
+@pytest.mark.commands
+def test_in_bf16_without_amx():
+    code = "build.has_amx = lambda: False; [check_products(seed, torch.bfloat16) for seed in range(42)]"
+    assert in_a_process(f"{code}; print(bool(build.library()))").stdout.split() == [str(bool(build.library())).encode()]
 
 
 @pytest.mark.commands

@@ -1,5 +1,6 @@
 """The forward and backward pass of a group of experts, on whichever device holds its tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor
 
 from accelerate_kt.formats.matrices import Weights
+from accelerate_kt.gemm import compiled
 from accelerate_kt.gemm.grouped import add, multiply, outer, pick
 from accelerate_kt.gemm.rows import Rows, Total, copied, source_of
+from accelerate_kt.gemm.swiglu import swiglu
 
 Activation = Callable[[Tensor], Tensor]  # must leave its argument as it is
 Grads = Sequence[Tensor | None]  # for the fields of a Projection
@@ -82,6 +85,25 @@ def _accumulator(like: Tensor) -> Tensor:
     return torch.zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
 
 
+def activated(
+    activation: Activation, raised: Tensor, scales: Tensor
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+    """The hidden values, and a function from the gradient of `hidden * scales` to those of `raised` and `scales`.
+
+    So the routing weights' gradient is taken on the narrow side of the projection, and outputs need not be kept.
+    """
+    if activation is swiglu and compiled.takes_for_swiglu(raised):
+        return compiled.swiglu(raised), functools.partial(compiled.swiglu_backward, raised, scales)
+    with torch.enable_grad():
+        hidden = activation(before := raised.detach().requires_grad_()).to(raised.dtype)
+
+    def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
+        grad_scales = (grad * hidden).sum(1).to(scales.dtype)
+        return torch.autograd.grad(hidden, before, grad.mul_(scales.to(grad.dtype)))[0], grad_scales
+
+    return hidden.detach(), backward
+
+
 class Forward:
     """Sums the weighted outputs of one group after another."""
 
@@ -121,16 +143,11 @@ class Backward:
         inputs, grad, dtype = pick(self._inputs, group.rows), pick(self._grad, group.rows), self._inputs.dtype
         scales, sizes = self._weights.index_select(0, group.positions)[:, None], (group.experts, group.counts)
         raised = up.forward(inputs, group).to(self._precision) if raised is None else raised
-        with torch.enable_grad():
-            before = raised.to(dtype).detach().requires_grad_()
-            hidden = self._activation(before).to(dtype)
-        grad_hidden = multiply(down.backward(hidden.detach(), grad, group, grads[4:], scales), *sizes)
-        # <grad, output>, taken on the narrow side of the projection so that outputs need not be kept.
-        grad_scales = (grad_hidden * hidden).sum(1).to(scales.dtype)
+        hidden, backward = activated(self._activation, raised.to(dtype), scales)
+        grad_raised, grad_scales = backward(multiply(down.backward(hidden, grad, group, grads[4:], scales), *sizes))
         if down.bias is not None:
             grad_scales += (copied(grad) * _for_each_row(down.bias, group)).sum(1)
         self.grad_weights.index_add_(0, group.positions, grad_scales)
-        (grad_raised,) = torch.autograd.grad(hidden, before, grad_hidden.mul_(scales.to(dtype)))
         terms = up.backward(inputs, grad_raised, group, grads[:4])
         if self.grad_tokens is not None:
             multiply(terms, *sizes, Total(self.grad_tokens, group.rows))

@@ -4,6 +4,7 @@ PEFT stores all experts' factors in two matrices. Expert `e` is `A.view(E, r, in
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -83,7 +84,7 @@ class StackedLora:
         num_experts = self._layer.num_experts
         rank = len(a) // num_experts
         if exchange is None:
-            b = b.unflatten(1, (rank, num_experts)).permute(2, 0, 1)
+            b = _by_expert(b, num_experts).mT
         elif isinstance(a, DTensor) and isinstance(b, DTensor):
             a, b = _fetch_rows_of_a(a, num_experts, exchange), _fetch_columns_of_b(b, num_experts, exchange)
         else:
@@ -93,6 +94,25 @@ class StackedLora:
             )
         a, b = a.unflatten(0, (len(b), rank)), b * wrapper.scaling[adapter]
         return (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+
+
+def _by_expert(b: Tensor, num_experts: int) -> Tensor:
+    """[experts, rank, out]"""
+    return _Transposed.apply(b).unflatten(0, (b.shape[1] // num_experts, num_experts)).transpose(0, 1)
+
+
+class _Transposed(torch.autograd.Function):
+    """A few rows at a time. Rows as long as B's share their place in the cache, which slows `.T.contiguous()` badly."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        (rows, columns), height = matrix.shape, math.gcd(len(matrix), 16)
+        strips = matrix.reshape(rows // height, height, columns).mT.contiguous()
+        return strips.transpose(0, 1).reshape(columns, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Transposed.apply(grad)
 
 
 def _fetch_rows_of_a(a: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
@@ -110,10 +130,10 @@ def _fetch_columns_of_b(b: DTensor, num_experts: int, exchange: Exchange) -> Ten
     ranks, rank = exchange.ranks, b.shape[1] // num_experts
     rows = [len(part) for part in ranks.parts(len(b))]
     experts = [len(part) for part in ranks.parts(num_experts)]
-    by_expert = local(b).unflatten(1, (rank, num_experts)).permute(2, 0, 1).flatten(0, 1)
+    by_expert = _by_expert(local(b), num_experts).reshape(-1, rank)
     received = [experts[ranks.rank] * count for count in rows]
     pieces = exchange.send(by_expert, [count * rows[ranks.rank] for count in experts], received).split(received)
-    return torch.cat([piece.view(experts[ranks.rank], n, rank) for piece, n in zip(pieces, rows, strict=True)], 1)
+    return torch.cat([piece.view(experts[ranks.rank], rank, n) for piece, n in zip(pieces, rows, strict=True)], 2).mT
 
 
 def _overlap(first: range, second: range) -> int:

@@ -94,12 +94,21 @@ def decode(stack: Matrices, expert: int, dtype: torch.dtype) -> Tensor:
     return result.T if stack.is_transposed else result
 
 
-def swiglu(raised: Tensor, grad: Tensor | None = None) -> Tensor:
-    rows, width = len(raised), raised.shape[1] // 2
-    assert grad is None or (grad.is_contiguous() and (grad.shape, grad.dtype) == ((rows, width), raised.dtype))
-    result = raised.new_empty(rows, width) if grad is None else torch.empty_like(raised)
-    _call("gate_rows", raised.dtype, raised, 0 if grad is None else grad, result, rows, width)
+def swiglu(raised: Tensor) -> Tensor:
+    result = raised.new_empty(len(raised), raised.shape[1] // 2)
+    _call("gate_rows", raised.dtype, raised, result, *result.shape)
     return result
+
+
+def swiglu_backward(raised: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `raised` and of `scales`, from that of `swiglu(raised) * scales`."""
+    assert grad.is_contiguous() and (grad.shape, grad.dtype) == ((len(raised), raised.shape[1] // 2), raised.dtype)
+    grads, factors = (
+        (torch.empty_like(raised), scales.new_empty(len(raised))),
+        _each_row(scales, torch.float32, [len(raised)]),
+    )
+    _call("gate_rows_backward", raised.dtype, raised, factors, grad, *grads, *grad.shape)
+    return grads
 
 
 def _groups(experts: Sequence[int], counts: Sequence[int]) -> tuple[list[int], list[int], int]:

@@ -197,9 +197,14 @@ void decode_matrix(int64_t is_bf16, const Stack *stack, int64_t expert, void *re
   IN_TYPE(DECODE);
 }
 
-void gate_rows(int64_t is_bf16, const void *raised, const void *grad, void *result, int64_t rows, int64_t width, Room *,
-               int64_t threads) {
-#define SWIGLU(T) swiglu((const T *)raised, (const T *)grad, (T *)result, rows, width, threads)
+void gate_rows(int64_t is_bf16, const void *raised, void *result, int64_t rows, int64_t width, Room *, int64_t threads) {
+#define SWIGLU(T) swiglu((const T *)raised, (T *)result, rows, width, threads)
   IN_TYPE(SWIGLU);
+}
+
+void gate_rows_backward(int64_t is_bf16, const void *raised, const float *scales, const void *grad, void *grad_raised,
+                        float *grad_scales, int64_t rows, int64_t width, Room *, int64_t threads) {
+#define BACKWARD(T) swiglu_backward((const T *)raised, scales, (const T *)grad, (T *)grad_raised, grad_scales, rows, width, threads)
+  IN_TYPE(BACKWARD);
 }
 }

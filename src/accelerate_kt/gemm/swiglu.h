@@ -13,19 +13,35 @@ inline Floats sigmoid(Floats x) {
   return 1 / (1 + (Floats)((Bits)series + ((Bits)shifted << 23)));
 }
 
-// With a `grad` the result is the gradient of `raised`. `width` is a multiple of LANES.
-template <class T> void swiglu(const T *raised, const T *grad, T *result, int64_t rows, int64_t width, int64_t threads) {
-  auto read = [](const T *p) { return numbers<sizeof(T) == 4 ? FP32 : BF16>((const char *)p); };
+template <class T> Floats read(const T *from) { return numbers<sizeof(T) == 4 ? FP32 : BF16>((const char *)from); }
+
+// `width` is a multiple of LANES.
+template <class T> void swiglu(const T *raised, T *result, int64_t rows, int64_t width, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
   for (int64_t row = 0; row < rows; row++)
     for (int64_t narrow = row * width, wide = 2 * narrow; narrow < (row + 1) * width; narrow += LANES, wide += LANES) {
-      const Floats gate = read(raised + wide), value = read(raised + wide + width), open = sigmoid(gate);
-      if (!grad) {
-        put(result + narrow, gate * open * value);
-        continue;
-      }
-      const Floats passed = read(grad + narrow) * open;
-      put(result + wide, passed * value * (1 + gate * (1 - open)));
-      put(result + wide + width, passed * gate);
+      const Floats gate = read(raised + wide);
+      put(result + narrow, gate * sigmoid(gate) * read(raised + wide + width));
     }
+}
+
+// `grad` is that of the result times each row's scale.
+template <class T>
+void swiglu_backward(const T *raised, const float *scales, const T *grad, T *grad_raised, float *grad_scales,
+                     int64_t rows, int64_t width, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
+  for (int64_t row = 0; row < rows; row++) {
+    Floats sums = {};
+    const float scale = scales[row];
+    for (int64_t narrow = row * width, wide = 2 * narrow; narrow < (row + 1) * width; narrow += LANES, wide += LANES) {
+      const Floats gate = read(raised + wide), value = read(raised + wide + width), open = sigmoid(gate);
+      const Floats opened = read(grad + narrow) * open, passed = opened * scale;
+      sums += opened * gate * value;
+      put(grad_raised + wide, passed * value * (1 + gate * (1 - open)));
+      put(grad_raised + wide + width, passed * gate);
+    }
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    grad_scales[row] = sum;
+  }
 }

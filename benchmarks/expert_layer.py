@@ -4,9 +4,12 @@ kt-kernel needs an environment of its own, so this is a script that runs in eith
 """
 
 import argparse
+import cProfile
 import json
+import pstats
 import statistics
 import time
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
@@ -70,7 +73,21 @@ def step(block, count, dtype):
     return seconds
 
 
-def measure(engine, forms, dtype, tokens, experts, steps):
+def share_in_gemms(block, count, dtype):
+    """Of a step's time, in the kernel's calls that multiply. They also gather, decode and pack their operands."""
+    profile = cProfile.Profile(builtins=False)
+    seconds = profile.runcall(step, block, count, dtype)
+    functions = pstats.Stats(profile).stats.items()
+    calls = [
+        callers for (file, _, name), (*_, callers) in functions if (Path(file).stem, name) == ("compiled", "_call")
+    ]
+    inside = (
+        own for callers in calls for (*_, name), (_, _, own, _) in callers.items() if name in ("multiply", "outer")
+    )
+    return sum(inside) / seconds
+
+
+def measure(engine, forms, dtype, tokens, experts, steps, is_profiled):
     """A shared machine's speed drifts, so the formats and the GEMM take turns."""
     gemm_rate(dtype)
     before, blocks, figures = resident("VmRSS"), {}, []
@@ -89,6 +106,10 @@ def measure(engine, forms, dtype, tokens, experts, steps):
         for form in forms:
             seconds, work = statistics.median(times[form][1:]), 2 * 2 * count * CHOSEN * 3 * WIDTH * INNER
             figures.append(shared | {"form": form, "seconds": seconds, "rate": work / seconds})
+            if is_profiled:
+                figures[-1]["share"] = statistics.median(
+                    share_in_gemms(blocks[form], count, dtype) for _ in range(steps)
+                )
     return figures
 
 
@@ -100,4 +121,5 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096])
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--profile", dest="is_profiled", action="store_true")
     print(json.dumps(measure(**vars(parser.parse_args()))))

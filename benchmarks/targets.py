@@ -135,8 +135,9 @@ def layer():
         peer = f"{peer}: {theirs['seconds']:.2f} s"
         return Row(work, f"{own['seconds']:.2f} s", peer, ratio if is_limit else 1 / ratio, target, is_limit)
 
-    plain = one_layer("--tokens", 256, 410, 4096)
+    plain = one_layer("--tokens", 256, 410, 4096, "--profile")
     yield rate("One layer, 4,096 tokens", plain[4096], 0.7)
+    yield Row("Share of its time in GEMMs", "", "", plain[4096]["share"])
     yield rate("The same on torch's kernels", one_layer("--tokens", 4096, "--steps", 3, CXX="false")[4096])
     forms = one_layer("--tokens", 4096, "--forms", "bf16", "int8", "int4", by="form")
     for form in ("int8", "int4"):

@@ -98,10 +98,8 @@ def check_swiglu(width, dtype):
     torch.manual_seed(width)
     raised = (torch.randn(400, 2 * width) * torch.logspace(-3, 3, 400)[:, None]).to(dtype)
     grad, scales, wide = torch.randn(400, width).to(dtype), torch.rand(400, 1), raised.double().requires_grad_()
-    expected, limit = (
-        torch.nn.functional.silu(wide[:, :width]) * wide[:, width:],
-        2e-6 if dtype == torch.float32 else 0.02,
-    )
+    expected = torch.nn.functional.silu(wide[:, :width]) * wide[:, width:]
+    limit = 2e-6 if dtype == torch.float32 else 0.02
     (expected * scales).backward(grad.double())
     hidden, backward = activated(swiglu, raised, scales)
     grad_raised, grad_scales = backward(grad.clone())

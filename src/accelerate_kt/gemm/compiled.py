@@ -103,12 +103,10 @@ def swiglu(raised: Tensor) -> Tensor:
 def swiglu_backward(raised: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `raised` and of `scales`, from that of `swiglu(raised) * scales`."""
     assert grad.is_contiguous() and (grad.shape, grad.dtype) == ((len(raised), raised.shape[1] // 2), raised.dtype)
-    grads, factors = (
-        (torch.empty_like(raised), scales.new_empty(len(raised))),
-        _each_row(scales, torch.float32, [len(raised)]),
-    )
-    _call("gate_rows_backward", raised.dtype, raised, factors, grad, *grads, *grad.shape)
-    return grads
+    factors = _each_row(scales, torch.float32, [len(raised)])
+    grad_raised, grad_scales = torch.empty_like(raised), scales.new_empty(len(raised))
+    _call("gate_rows_backward", raised.dtype, raised, factors, grad, grad_raised, grad_scales, *grad.shape)
+    return grad_raised, grad_scales
 
 
 def _groups(experts: Sequence[int], counts: Sequence[int]) -> tuple[list[int], list[int], int]:

@@ -162,7 +162,7 @@ template <class T> void decode(const Stack &stack, int64_t expert, T *result, Ro
 #pragma omp parallel for num_threads(threads) if (stack.rows * stack.columns > 1 << 15)
   for (int64_t row = 0; row < stack.rows; row++)
     for (int64_t first = 0; first < stack.columns; first += DEEPEST) {
-      const int64_t count = std::min(DEEPEST, stack.columns - first), padded = ceil_div(count, LANES) * LANES;
+      const int64_t count = std::min(DEEPEST, stack.columns - first), padded = round_up(count, LANES);
       T *to = result + row * stack.columns + first, *room = count == padded ? to : (T *)rooms[omp_get_thread_num()].rows;
       if (const T *values = read_row(stack, expert, row, first, count, padded, room); values != to)
         memcpy(to, values, count * sizeof(T));

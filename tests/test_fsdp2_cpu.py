@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from helpers.commands import ROOT, launch
 from helpers.models import build
 from helpers.training import (
     assert_matches,
@@ -142,3 +143,10 @@ def gather_in_bursts():
 
 def test_a_rank_survives_many_gathers(ranks):
     assert ranks(2).run(gather_in_bursts) == [([1.0] * 4, 1)] * 2
+
+
+@pytest.mark.commands
+def test_a_script_may_end_right_after_a_collective(tmp_path):
+    script = ROOT / "tests" / "helpers" / "abrupt_end.py"
+    result = launch(tmp_path, "--use_fsdp", "--fsdp_version", 2, "--num_processes", 2, script)
+    assert result.stdout.count("freed") == 2, result.stdout

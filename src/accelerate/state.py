@@ -14,7 +14,7 @@ from accelerate_kt.deepspeed_cpu import with_gloo
 from accelerate_kt.faults.patience import patiently
 from accelerate_kt.faults.watch import current_watch, start_watch
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
-from accelerate_kt.gloo import use_one_worker
+from accelerate_kt.gloo import let_workers_finish_at_exit, use_one_worker
 from accelerate_kt.patching.patch import add, around
 
 Original = Callable[..., None]
@@ -30,12 +30,14 @@ kt_config_default = add(
     PartialState,
     "__init__",
     why="With no accelerator, each rank of an FSDP2 or KT job would take itself for the only one. A KT job's ranks "
-    "begin to watch each other here.",
+    "begin to watch each other here. A rank that ends right after a gloo collective can abort.",
     until=UNTIL_CPU_FSDP2,
 )
 def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
     had_group = _has_process_group()
     original(self, (not PartialState._shared_state and _shards_over_gloo(None, cpu)) or cpu, **kwargs)
+    if _has_process_group():
+        let_workers_finish_at_exit()
     # This early, because memory most often runs out while loading. Only here are all ranks known to be making the call.
     if not had_group and _has_process_group() and ENABLED.from_environment():
         start_watch()

@@ -1,12 +1,10 @@
-"""One worker thread for each gloo group.
+"""Keeping gloo's worker threads from aborting a rank."""
 
-torch gives a group two, and both write the name of the last collective into one string without a lock. With the long
-name of a DTensor's gather that frees memory twice, and a rank aborts, once in very many collectives.
-"""
-
+import atexit
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -17,8 +15,22 @@ from accelerate_kt.patching.patch import apply, patches_in, rebuild
 
 
 @functools.cache
+def let_workers_finish_at_exit() -> None:
+    """A worker frees a collective's tensors after it has woken the caller, and needs the GIL for that.
+
+    If Python begins to end meanwhile, the rank aborts. torch can join a worker only by freeing its group, which meshes
+    and models keep alive past `destroy_process_group`. So the rank gives up the GIL and its core for a moment.
+    """
+    atexit.register(time.sleep, 0.25)
+
+
+@functools.cache
 def use_one_worker() -> None:
-    """For every group made from now on. Not for every job: a DDP hook that waits in a callback needs the second."""
+    """For every group made from now on. Not for every job: a DDP hook that waits in a callback needs the second.
+
+    torch gives a group two, and both write the name of the last collective into one string without a lock. With the
+    long name of a DTensor's gather that frees memory twice, and a rank aborts, once in very many collectives.
+    """
     if dist.is_available() and dist.is_gloo_available():
         apply(patches_in(sys.modules[__name__]), aliases_in="torch.distributed.distributed_c10d")
 

@@ -128,7 +128,7 @@ class _Experts(torch.autograd.Function):
         with without_autocast(tokens):
             result, *kept = recall(ctx, compute)
         _save(ctx, tokens, weights, *held, *kept)
-        return result.to(tokens.device)
+        return result.to(tokens.device).detach()  # callers may write to it, which autograd forbids for a view
 
     @staticmethod
     @once_differentiable

@@ -40,6 +40,11 @@ def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     ).view(*shape)
 
 
+def empty_beside(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Of the same shape, and on the same device."""
+    return empty_on_host(like.shape, dtype) if like.is_cpu else like.new_empty(like.shape, dtype=dtype)
+
+
 def recycled_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """For a size that comes again at every step. Linux would otherwise clear each of its pages every time."""
     if (size := math.prod(shape) * dtype.itemsize) < _LARGE or sys.platform != "linux":

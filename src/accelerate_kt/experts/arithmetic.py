@@ -12,6 +12,7 @@ from accelerate_kt.gemm import compiled
 from accelerate_kt.gemm.grouped import add, multiply, outer, pick
 from accelerate_kt.gemm.rows import Rows, Total, copied, source_of
 from accelerate_kt.gemm.swiglu import swiglu
+from accelerate_kt.host import empty_beside
 
 Activation = Callable[[Tensor], Tensor]  # must leave its argument as it is
 Grads = Sequence[Tensor | None]  # for the fields of a Projection
@@ -82,7 +83,7 @@ def _for_each_row(values: Tensor, group: Group) -> Tensor:
 
 
 def _accumulator(like: Tensor) -> Tensor:
-    return torch.zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+    return empty_beside(like, torch.promote_types(like.dtype, torch.float32)).zero_()
 
 
 def activated(

@@ -19,7 +19,7 @@ from accelerate_kt.experts.schedule import Step, schedule
 from accelerate_kt.experts.streaming import Streamer
 from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.grouped import multiply
-from accelerate_kt.host import recycled_on_host
+from accelerate_kt.host import empty_beside, recycled_on_host
 
 
 class Options(NamedTuple):
@@ -95,7 +95,8 @@ def _steps(choices: Tensor, held: Sequence[Any], streamer: Streamer | None) -> l
 
 def _sum(parts: Sequence[Tensor | None], like: Tensor) -> Tensor:
     first, *others = [part.to(like.device) for part in parts if part is not None] or [torch.zeros_like(like)]
-    return sum(others, first).view(like.shape).to(like.dtype)
+    total = sum(others, first).view(like.shape)
+    return total if total.dtype == like.dtype else empty_beside(like, like.dtype).copy_(total)
 
 
 def _sides(steps: list[Step], start: Callable[..., Any], tokens: Tensor, *others: Tensor) -> dict[bool, Any]:

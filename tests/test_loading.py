@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import io
 import os
+import re
 import shutil
 
 import pytest
@@ -13,10 +15,11 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 from trl import SFTConfig, SFTTrainer
 
 import accelerate_kt
-from accelerate_kt.experts import contents, room
+from accelerate_kt.experts import contents, room, settling
 from accelerate_kt.experts.contents import unread
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.loading import deferring
@@ -326,6 +329,28 @@ def test_whatever_takes_more_memory_than_was_asked_for_says_so(checkpoint):
         load(checkpoint("qwen", "fp8"))
     for words in ("fp8, which converts nothing", "is read whole", "fp8 is widened"):
         assert sum(words in line for line in said) == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "mode", "form", "times"),
+    [("fp8", "full", None, 1), ("fp8", "full", "bf16", 0), ("fp8", "lora", None, 0), (None, "full", None, 0)],
+)
+def test_quantised_experts_that_are_widened_unasked_say_so(checkpoint, announced, method, mode, form, times):
+    load_and_prepare(checkpoint("qwen", method), "qwen", mode, form)
+    assert sum("are fp8 and have `requires_grad`, so they are widened to fp32" in said for said in announced()) == times
+
+
+def shown_while_loading(folder):
+    screen = io.StringIO()
+    with pytest.MonkeyPatch.context() as patch:  # a tiny model is loaded before a bar would appear
+        patch.setattr(settling, "tqdm", lambda **options: tqdm(**options | {"delay": 0, "file": screen}))
+        load_and_prepare(folder, "qwen")
+    return re.findall(r"Loading experts: 100%.*\| (\d+/\d+)", screen.getvalue())[-1:]
+
+
+@pytest.mark.parametrize(("size", "shown"), [(1, [["20/20"]]), (2, [["12/12"], []])])
+def test_one_bar_on_a_machine_counts_its_ranks_matrices(ranks, checkpoint, size, shown):
+    assert ranks(size).run(shown_while_loading, checkpoint()) == shown
 
 
 def rows_received(folder):

@@ -21,6 +21,7 @@ from accelerate_kt.experts.storing import Form, form_for, name_of, store
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices
 from accelerate_kt.host import local_ranks
+from accelerate_kt.log import announce
 
 
 def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = True) -> None:
@@ -29,6 +30,8 @@ def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = T
     together = nullcontext if ranks is None else ranks.failing_together
     with together():
         forms = {slot: _form(layer, slot, may_train) for layer, slot in _matrices(layers)}
+        if may_train:
+            _say_if_widened_to_train(layers)
         if any(unread(slot.parameter) for slot in forms):
             held = {slot.parameter: forms.get(slot, slot.parameter.dtype) for layer in layers for slot in layer.slots()}
             require_room(model, held, 1 if ranks is None else local_ranks() / ranks.size, may_train)
@@ -72,6 +75,18 @@ def _form(layer: ExpertLayer, slot: Slot, may_train: bool) -> Form:
     if trains and isinstance(form, Format):
         raise layer.untrainable(form)
     return form
+
+
+def _say_if_widened_to_train(layers: list[ExpertLayer]) -> None:
+    for layer, slot in _matrices(layers):
+        stored = content.source.format if (content := unread(slot.parameter)) else None
+        if stored and slot.parameter.requires_grad and layer.form is None:
+            announce(
+                f"The checkpoint's experts are {stored.name} and have `requires_grad`, so they are widened to "
+                f"{name_of(slot.parameter.dtype)} and trained in full. To keep them as they are, train adapters on "
+                "them with PEFT, or freeze them with `requires_grad_(False)`."
+            )
+            return
 
 
 def _unsettle(parameter: nn.Parameter) -> None:

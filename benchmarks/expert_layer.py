@@ -106,7 +106,7 @@ def measure(engine, forms, dtype, tokens, experts, steps, is_profiled):
         for form in forms:
             seconds, work = statistics.median(times[form][1:]), 2 * 2 * count * CHOSEN * 3 * WIDTH * INNER
             figures.append(shared | {"form": form, "seconds": seconds, "rate": work / seconds})
-            if is_profiled:
+            if is_profiled and count == max(tokens):
                 figures[-1]["share"] = statistics.median(
                     share_in_gemms(blocks[form], count, dtype) for _ in range(steps)
                 )
@@ -121,5 +121,5 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096])
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--profile", dest="is_profiled", action="store_true")
+    parser.add_argument("--profile", dest="is_profiled", action="store_true", help="at the most tokens")
     print(json.dumps(measure(**vars(parser.parse_args()))))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from tqdm import tqdm
 
 from accelerate_kt.export.command import main
 from helpers import exports, formats
@@ -48,6 +49,13 @@ def test_any_lora_merges(tmp_path, seed):
     merged = export(saved(model, tmp_path / "adapter"), tmp_path / "merged")
     assert outline(merged) == outline(base)
     assert_same_logits(load(merged), model)
+
+
+def test_a_bar_counts_the_bytes_that_are_merged(tmp_path, capsys):
+    model = with_adapter(load(save_base(tmp_path / "base", "qwen")), target_parameters=STACKS)
+    merged = export(saved(model, tmp_path / "adapter"), tmp_path / "merged")
+    size = tqdm.format_sizeof(sum(tensor.nbytes for tensor in tensors_of(merged).values()))
+    assert re.search(rf"Merging: 100%.*\| {size}/{size} ", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

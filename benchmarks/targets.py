@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -68,13 +69,18 @@ def name_of(run):
     return ", ".join([model, *filter(None, notes)])
 
 
-def step(run, target):
-    (theirs, name), own = stock(run), ours(run)
+def step(run, target, pairs=1):
+    """Of several pairs of runs, the one with the median ratio."""
+    theirs, name = stock(run)
+    timed = [(theirs, ours(run)), *((measure(run, name), measure(run)) for _ in range(pairs - 1))]
+    ratios = [theirs.seconds / own.seconds for theirs, own in timed]
+    theirs, own = timed[ratios.index(ratio := statistics.median_low(ratios))]
     # `grouped_mm` ignores autocast, and a truncated model's loss falls so steeply that this changes its course.
     compared = 1 if run.has_masters and name == "grouped_mm" else None
     torch.testing.assert_close(own.losses[:compared], theirs.losses[:compared], rtol=0.03, atol=0)
     peer = f"stock, `{name}`: {theirs.seconds:.1f} s"
-    return Row(f"Speed of a step: {name_of(run)}", f"{own.seconds:.1f} s", peer, theirs.seconds / own.seconds, target)
+    spread = f" (pairs: {min(ratios):.2f} to {max(ratios):.2f})" * (pairs > 1)
+    return Row(f"Speed of a step: {name_of(run)}{spread}", f"{own.seconds:.1f} s", peer, ratio, target)
 
 
 def lora():
@@ -85,7 +91,8 @@ def lora():
 
 
 def full():
-    return (step(Run(Job("full", dtype), layers=8, steps=5), 1.2) for dtype in TYPES)
+    """Its lead is no larger than a shared machine's drift, so one pair of runs cannot tell."""
+    return (step(Run(Job("full", dtype), layers=8, steps=5), 1.2, pairs=3) for dtype in TYPES)
 
 
 def memory():

@@ -48,7 +48,7 @@ def linear(inputs: Tensor, projection: Projection, options: Options) -> Tensor:
     """For an expert that is a module of its own: one matrix, which is streamed if a streamer is given."""
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     outputs = _Linear.apply(options.streamer, _recall(options, [rows], [projection]), rows, *projection)
-    return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype, copy=True)  # callers may write to it
+    return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype)
 
 
 def _recall(options: Options, inputs: list[Tensor], projections: list[Projection]) -> Callable[..., Any]:
@@ -182,7 +182,7 @@ class _Linear(torch.autograd.Function):
         with without_autocast(inputs):
             (outputs,) = recall(ctx, compute)
         _save(ctx, inputs, *held)
-        return outputs.to(inputs.device)
+        return outputs.to(inputs.device).detach()  # as in `_Experts`
 
     @staticmethod
     @once_differentiable

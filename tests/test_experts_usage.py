@@ -50,7 +50,7 @@ def test_only_a_stock_silu_is_fused_and_others_may_work_in_place(activation):
     assert_matches([train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))], expected)
 
 
-def adding_in_place(kind):
+def scaling_in_place(kind):
     model = build(kind, "full")
     for name, module in model.named_modules():
         if name.endswith((".experts", ".w2")) and not isinstance(module, nn.ModuleList):
@@ -58,14 +58,14 @@ def adding_in_place(kind):
     return model
 
 
-def train_adding_in_place(kind):
-    accelerator, model = make_accelerator(), adding_in_place(kind)
+def train_scaling_in_place(kind):
+    accelerator, model = make_accelerator(), scaling_in_place(kind)
     return train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
 
 
 @pytest.mark.parametrize(("kind", "size"), [("qwen", 1), ("qwen", 2), ("listed", 1)])
 def test_a_model_may_write_into_its_experts_output(ranks, kind, size):
-    assert_matches(ranks(size).run(train_adding_in_place, kind), train_plain(adding_in_place(kind)))
+    assert_matches(ranks(size).run(train_scaling_in_place, kind), train_plain(scaling_in_place(kind)))
 
 
 def generate(model, rank):

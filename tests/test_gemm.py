@@ -137,14 +137,17 @@ def test_rows_too_long_to_take_many_at_once(rows, columns, dtype):
         assert_near(grouped.multiply([(inputs, weights)], [0], [rows]), inputs.double() @ stack[0].double().T)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_number_of_threads_changes_no_bit(dtype):
-    dtype = dtype if build.has_bf16() else torch.float32  # in which such a CPU computes
+def check_threads(dtype):
     results = []
     for threads in (1, 5):
         torch.set_num_threads(threads)
         results.append([check_products(seed, dtype) for seed in range(7)])
     torch.testing.assert_close(*results, rtol=0, atol=0 if build.library() else 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_number_of_threads_changes_no_bit(dtype):
+    check_threads(dtype if build.has_bf16() else torch.float32)  # in which such a CPU computes
 
 
 def in_a_process(code, **variables):

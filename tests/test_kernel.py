@@ -90,6 +90,19 @@ def test_16_bit_types_on_either_kind_of_cpu(monkeypatch, seed, dtype, fast_bf16)
         assert (ours - exact).norm() <= 0.04 * exact.norm()
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04)])
+def test_a_batch_whose_sums_lie_on_huge_pages(dtype, error):
+    torch.manual_seed(0)
+    tokens = torch.randn(host._LARGE // (512 * dtype.itemsize), 512)
+    stacks = [torch.randn(2, 8, 512) / 20, *[None] * 3, torch.randn(2, 512, 4), *[None] * 3]
+    case = [tokens, torch.rand(len(tokens), 2), *stacks], [True] * 10, torch.randint(2, (len(tokens), 2))
+    expected = evaluate(by_definition, case, dtype, torch.float64)
+    for _ in range(2):  # the second time, the memory may have been used
+        for ours, exact in zip(evaluate(run_experts, case, dtype, dtype), expected, strict=True):
+            assert ours.dtype == dtype
+            assert (ours - exact).norm() <= error * exact.norm()
+
+
 def test_autocast_does_not_reach_inside():
     expected = evaluate(run_experts, random_case(3), torch.float32, torch.float32)
     with torch.autocast("cpu", torch.bfloat16):

@@ -43,11 +43,7 @@ def test_long_rows(rows, columns, dtype):
 
 
 def test_the_number_of_threads_changes_no_bit(dtype):
-    results = []
-    for threads in (1, 5):
-        torch.set_num_threads(threads)
-        results.append([test_gemm.check_products(seed, dtype) for seed in range(7)])
-    torch.testing.assert_close(*results, rtol=0, atol=0 if build.library() else 1e-3)
+    test_gemm.check_threads(dtype)
 
 
 def test_a_layer_with_adapters_forward_and_backward(dtype):

@@ -14,7 +14,7 @@ HEADER = Path(__file__).with_suffix(".h")
 
 
 def pretend(monkeypatch, with_amx):
-    """Returns the kernel's functions that are called, as they are. Off x86, torch computes, as it would anyway."""
+    """Returns a set that gains each call's function and type. Off x86, torch computes, as it would anyway."""
     called = set()
     if build.library() is None:
         return called

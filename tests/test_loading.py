@@ -6,6 +6,7 @@ import io
 import os
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 from trl import SFTConfig, SFTTrainer
+from trl.models.activation_offloading import OffloadActivations
 
 import accelerate_kt
 from accelerate_kt.experts import contents, room, settling
@@ -175,6 +177,14 @@ def test_a_model_that_is_never_prepared_merges_and_saves_as_stock(checkpoint, tm
     model.merge_and_unload().save_pretrained(tmp_path / "ours")
     saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("ours", "stock")]
     assert saved[0] == saved[1]
+
+
+def test_trls_activation_offloading_leaves_experts_unread(checkpoint):
+    launched()
+    model = load(checkpoint())
+    OffloadActivations.update_model_params(offloading := SimpleNamespace(), model)  # a real one needs a GPU
+    assert len(offloading.param_storages) == len(list(model.parameters()))
+    assert sum(bool(unread(parameter)) for parameter in model.parameters()) == 4
 
 
 def test_changes_before_prepare_are_kept(checkpoint):

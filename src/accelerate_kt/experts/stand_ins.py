@@ -23,9 +23,10 @@ _FACTS = frozenset(
         *("device", "get_device", "layout", "is_floating_point", "is_complex", "is_meta", "is_cpu", "is_cuda"),
         *("is_sparse", "is_nested", "is_quantized", "requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf"),
         *("_version", "__hash__", "_has_compatible_shallow_copy_type"),
+        "untyped_storage",  # by which libraries tell tensors apart
     }
 )
-_PLACES = frozenset({"data_ptr", "untyped_storage", "storage", "storage_offset", "stride"})
+_PLACES = frozenset({"data_ptr", "storage", "storage_offset", "stride"})
 _CASTS = frozenset({"to", "cpu", "float", "double", "half", "bfloat16"})
 _WRITES = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__"})
 _SLICES = frozenset({"__getitem__", "__iter__", "select", "narrow", "chunk", "split", "unbind"})

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from accelerate import PartialState
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -45,7 +46,7 @@ def clip_grad_norm(
     norm = clip_norm(parameters, max_norm, norm_type, Ranks())
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"The gradients' norm is {norm.item()}, and `error_if_nonfinite` is set.")
-    return norm
+    return norm.to(PartialState().device)  # where NCCL can gather it
 
 
 @around(nn.utils, "clip_grad_value_", why="It fails on tensors of different kinds.", until="torch groups them.")

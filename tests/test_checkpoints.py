@@ -63,9 +63,9 @@ def test_modules_to_save_on_tied_embeddings(ranks, tmp_path, copied, policy):
         torch.testing.assert_close(weights, dict(expected), rtol=1e-4, atol=2e-5)
 
 
-def saved_weights(folder, fsdp):
+def saved_weights(folder, fsdp, is_whole):
     if fsdp is None:
-        return load_file(folder / "model.safetensors")
+        return load_file(folder / ("model.safetensors" if is_whole else "trained_weights.safetensors"))
     if fsdp is SHARDED:
         merge_fsdp_weights(folder / "pytorch_model_fsdp_0", folder, safe_serialization=False)
     return torch.load(folder / ("pytorch_model.bin" if fsdp is SHARDED else "pytorch_model_fsdp.bin"))
@@ -92,7 +92,7 @@ def test_it_has_stock_names_no_frozen_experts_and_no_code_of_ours(ranks, tmp_pat
     kept = {
         name: value for name, value in weights.items() if mode == "full" or ".experts." not in name or "lora" in name
     }
-    torch.testing.assert_close(saved_weights(tmp_path, fsdp), kept, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(saved_weights(tmp_path, fsdp, mode == "full"), kept, rtol=1e-4, atol=2e-5)
 
 
 def test_it_loads_with_kt_off(ranks, tmp_path):
@@ -200,7 +200,7 @@ def test_saving_over_a_folder_keeps_its_other_files(ranks, tmp_path):
     (tmp_path / "logs" / "run.txt").write_text("kept")
     ranks(2).run(save_then_go_on, tmp_path, LORA, SHARDED)
     save_then_go_on(tmp_path, LORA)
-    names = {"logs", "kt_checkpoint.json", "model.safetensors", "optimizer.bin", "random_states_0.pkl"}
+    names = {"logs", "kt_checkpoint.json", "trained_weights.safetensors", "optimizer.bin", "random_states_0.pkl"}
     assert set(os.listdir(tmp_path)) == names
     assert (tmp_path / "logs" / "run.txt").read_text() == "kept"
 
@@ -219,7 +219,7 @@ def test_hooks_can_store_the_model_themselves(tmp_path):
     expected = train_prepared(accelerator, model, optimizer, range(1, 3))
     accelerator.load_state(tmp_path)
     assert train_prepared(accelerator, model, optimizer, range(1, 3)).losses == expected.losses
-    assert not (tmp_path / "model.safetensors").exists()
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
 
 
 def test_what_a_hook_writes_beside_the_folder_is_kept(tmp_path):
@@ -234,7 +234,7 @@ def test_what_a_hook_writes_beside_the_folder_is_kept(tmp_path):
 def test_save_model_into_the_same_folder(tmp_path):
     accelerator, model, _ = start(LORA)
     accelerator.save_state(tmp_path)
-    size = (tmp_path / "model.safetensors").stat().st_size
+    size = (tmp_path / "trained_weights.safetensors").stat().st_size
     accelerator.save_model(model, tmp_path)
     accelerator.load_state(tmp_path)
     assert (tmp_path / "model.safetensors").stat().st_size > size

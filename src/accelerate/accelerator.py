@@ -3,21 +3,24 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from accelerate import Accelerator, utils
 from torch import Tensor, nn
 
 from accelerate_kt.checkpoints import manifest
+from accelerate_kt.checkpoints.transformers_saving import patch_saving
 from accelerate_kt.collectives import metrics
-from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
+from accelerate_kt.config.choice import choose_plugin, record_plugin
+from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.deepspeed_cpu import require_all_processes
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.cpu import require_one_job
 from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
 from accelerate_kt.loading.pretrained_patches import patch_loading_once_imported
+from accelerate_kt.patching.names import marker
 from accelerate_kt.patching.patch import add, around
 from accelerate_kt.quantized.layers import prepare_4bit_layers
 from accelerate_kt.quantized.state import with_scales
@@ -32,13 +35,14 @@ Original = Callable[..., Any]
 def init(
     original: Original, self: Accelerator, *args: Any, kt_config: KTransformersPlugin | None = None, **kwargs: Any
 ) -> None:
-    checked_plugin(kt_config)
+    choose_plugin(kt_config)
     original(self, *args, **kwargs)
-    record_plugin(self.state, kt_config)
+    record_plugin(self.state)
     if self.state.kt_config is not None:
         require_one_job(self.state)
         start_watch()
         patch_loading_once_imported()
+        patch_saving()
     if "transformers.trainer" in sys.modules and (self.state.kt_config or getattr(self.state, "fsdp_plugin", None)):
         from accelerate_kt.integrations.trainer import patch_trainer
 
@@ -47,10 +51,14 @@ def init(
             from accelerate_kt.integrations.trainer_checkpoints import patch_checkpoints
 
             patch_checkpoints()
+            if "trl.models.utils" in sys.modules:
+                from accelerate_kt.integrations.trl import patch_trl
+
+                patch_trl()
 
 
 def _is_loaded_distributed(obj: Any) -> bool:
-    return isinstance(obj, nn.Module) and any(vars(module).get("_device_mesh") is not None for module in obj.modules())
+    return isinstance(obj, nn.Module) and any(marker(module, "_device_mesh") is not None for module in obj.modules())
 
 
 def _require_kt_for_host_experts(accelerator: Accelerator, objects: Iterable[Any]) -> None:
@@ -62,6 +70,16 @@ def _require_kt_for_host_experts(accelerator: Accelerator, objects: Iterable[Any
             "This model's experts run on the host, as after `accelerate_kt.from_pretrained`, but this job has KT "
             "off. Launch it with `--use_kt`."
         )
+
+
+def _recording_baselines(accelerator: Accelerator, objects: Iterable[Any]) -> AbstractContextManager[None]:
+    """Checkpoints leave out only what is still as `prepare` left it."""
+    if accelerator.state.kt_config is None:
+        return nullcontext()
+    from accelerate_kt.checkpoints import baseline
+
+    patch_saving()  # Transformers may have been imported since
+    return baseline.preparing(objects)
 
 
 @around(
@@ -78,7 +96,8 @@ def prepare(original: Original, self: Accelerator, *args: Any, device_placement:
         return original(self, *args, device_placement=device_placement)
     from accelerate_kt.prepare import prepare
 
-    return prepare(self, functools.partial(original, self), args, device_placement)
+    with _recording_baselines(self, args):
+        return prepare(self, functools.partial(original, self), args, device_placement)
 
 
 @around(
@@ -101,7 +120,8 @@ def prepare_model(
         return original(self, model, device_placement, evaluation_mode)
     from accelerate_kt.prepare import prepare_model
 
-    return prepare_model(self, functools.partial(original, self), model, device_placement, evaluation_mode)
+    with _recording_baselines(self, [model]):
+        return prepare_model(self, functools.partial(original, self), model, device_placement, evaluation_mode)
 
 
 register_rank_local = add(
@@ -200,10 +220,14 @@ def save_state(original: Original, self: Accelerator, output_dir: Any = None, *a
 def save_model(
     original: Original, self: Accelerator, model: Any, save_directory: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if self.is_fsdp2 and has_split_experts(model):
-        from accelerate_kt.checkpoints.whole_model import save_model
+    if hosted_layers(model):
+        from accelerate_kt.checkpoints.whole_model import needs_decoding, save_model
 
-        return save_model(self, functools.partial(original, self), model, save_directory, *args, **kwargs)
+        is_alone = self.distributed_type == utils.DistributedType.NO
+        if (self.is_fsdp2 and has_split_experts(model)) or (is_alone and needs_decoding(model.state_dict())):
+            return save_model(self, functools.partial(original, self), model, save_directory, *args, **kwargs)
+    if self.is_main_process:
+        manifest.set_weights_aside(save_directory)
     with manifest.amending(save_directory) if self.is_main_process else nullcontext():
         return original(self, model, save_directory, *args, **kwargs)
 

@@ -1,11 +1,13 @@
 """The names under which Accelerate, Transformers, PEFT and we store weights and optimizer state."""
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
 from accelerate.utils.constants import FSDP_MODEL_NAME, MODEL_NAME, OPTIMIZER_NAME, SAFE_MODEL_NAME
 
-TRAINED_WEIGHTS = "trained_weights.safetensors"
+from accelerate_kt.paths import require_inside
+
 TRAINER_OPTIMIZER = f"{OPTIMIZER_NAME}.pt"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
@@ -44,6 +46,19 @@ class ModelFiles(NamedTuple):
 
 
 SAFE, PICKLED = ModelFiles(SAFE_MODEL_NAME, ".safetensors"), ModelFiles(MODEL_NAME, ".bin")
+# For a checkpoint's weights that are not a whole model, or that lie beside one.
+TRAINED = {files: files._replace(stem="trained_weights") for files in (SAFE, PICKLED)}
+TRAINED_WEIGHTS = TRAINED[SAFE].single
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Read which shard holds each tensor."""
+    try:
+        shards = dict(json.loads(path.read_bytes())["weight_map"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} cannot be read: {error!r}. Restore it from a good copy.") from error
+    require_inside(dict.fromkeys(map(str, shards.values())), path)
+    return {name: str(shard) for name, shard in shards.items()}
 
 
 class FsdpFiles(NamedTuple):

@@ -4,10 +4,15 @@ A tensor's version counter misses writes through `.data`, NumPy or a raw pointer
 them all, since each must first ask for a writable pointer. With no second owner, that request copies nothing.
 """
 
-from contextlib import suppress
+import uuid
+import weakref
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
+
+# Tensors can share a storage, so each spell of tracking has its own name.
+_spells: weakref.WeakKeyDictionary[torch.UntypedStorage, uuid.UUID] = weakref.WeakKeyDictionary()
 
 
 def read_address(tensor: Tensor) -> int:
@@ -15,15 +20,22 @@ def read_address(tensor: Tensor) -> int:
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
 
 
-def track(tensor: Tensor) -> None:
-    """Start watching the tensor's storage. Memory that torch did not allocate, such as a mapped file, cannot be."""
-    with suppress(RuntimeError):
-        torch._lazy_clone(tensor)
+def track(tensor: Tensor) -> Hashable | None:
+    """Start tracking, and return the tensor's `stamp`. None if torch did not allocate its memory, as for a file's."""
+    if stamp(tensor) is None:
+        try:
+            torch._lazy_clone(tensor)
+        except RuntimeError:
+            return None
+        _spells[tensor.untyped_storage()] = uuid.uuid4()
+    return stamp(tensor)
 
 
-def is_untouched(tensor: Tensor) -> bool:
-    """Whether nothing has asked to write to the storage since `track`. Some of torch's operations ask needlessly."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+def stamp(tensor: Tensor) -> Hashable | None:
+    """Return what `track` did, until something asks to write. Some of torch's operations ask needlessly."""
+    if not torch._C._is_cow_tensor(tensor) or (spell := _spells.get(tensor.untyped_storage())) is None:  # type: ignore[attr-defined]
+        return None
+    return spell, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def aliases(tensor: Tensor) -> int:

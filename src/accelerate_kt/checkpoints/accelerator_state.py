@@ -2,23 +2,23 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import accelerate.accelerator
 import torch
 from accelerate.utils import load
 from accelerate.utils.constants import SCALER_NAME, SCHEDULER_NAME
-from torch import Tensor
 
-from accelerate_kt.checkpoints import base_model, data_order, folders, manifest, together
+from accelerate_kt.checkpoints import base_model, custom_state, data_order, folders, manifest, one_process, together
 from accelerate_kt.checkpoints.reading import Checkpoint
-from accelerate_kt.checkpoints.shared_folder import protect_checkpoints
+from accelerate_kt.checkpoints.transformers_saving import patch_saving
 from accelerate_kt.experts.registry import kernel_wrappers
 from accelerate_kt.fsdp2.rank_local import has_rank_local
 from accelerate_kt.fsdp2.save_load import checkpointing_all_but
-from accelerate_kt.overriding import overridden
+from accelerate_kt.overriding import overridden, shadowed
 
 
 def save_state(accelerator: Any, upstream: Callable[..., Any], output_dir: Any, *args: Any, **kwargs: Any) -> Path:
@@ -37,15 +37,14 @@ def save_state(accelerator: Any, upstream: Callable[..., Any], output_dir: Any, 
         with ExitStack() as stack:
             stack.enter_context(overridden(project, automatic_checkpoint_naming=False, iteration=project.iteration))
             stack.enter_context(checkpointing_all_but(left_out))
-            stack.enter_context(accelerator.register_save_state_pre_hook(functools.partial(_drop, left_out)))
+            stack.enter_context(one_process.leaving_out(accelerator, left_out, draft.path, folder))
             for loader in prepared_loaders(accelerator) if ranks.size > 1 else ():  # or all ranks write one file
                 stack.enter_context(overridden(loader, use_stateful_dataloader=False))
             upstream(str(draft.path), *args, **kwargs)
         if places := [data_order.state_of(loader) for loader in prepared_loaders(accelerator)]:
             torch.save(places, draft.path / manifest.data_order(ranks.rank))
     project.iteration += 1
-    if ranks.size == 1:
-        protect_checkpoints()
+    patch_saving()
     with ranks.failing_together():
         if is_automatic and draft.is_writer:
             folders.clear_out(folder.parent, old)
@@ -68,16 +67,6 @@ def _replaced_by(folder: Path, total_limit: int | None) -> list[Path]:
     return [other for other in old if other != folder]
 
 
-def _drop(left_out: Collection[Tensor], models: Any, weights: list[dict[str, Any]], folder: str) -> None:
-    if weights:  # in one plain process
-        places = {(parameter.data_ptr(), parameter.shape) for parameter in left_out}
-        for state in weights:
-            on_host = {name: value for name, value in state.items() if isinstance(value, Tensor) and value.is_cpu}
-            for name, value in on_host.items():
-                if (value.data_ptr(), value.shape) in places:
-                    del state[name]
-
-
 def prepared_loaders(accelerator: Any) -> list[Any]:
     return [loader for loader in accelerator._dataloaders if hasattr(loader, "base_dataloader")]
 
@@ -90,16 +79,23 @@ def load_state(
     load_kwargs = load_kwargs or {}
     _require_small_files(accelerator, checkpoint)
     places = saved_places(accelerator, checkpoint, load_kwargs)
-    if any(has_rank_local(model) or kernel_wrappers(model) for model in accelerator._models):
-        upstream(str(folder), load_kwargs, **model_options)
-    else:
-        _load_checked(accelerator, checkpoint, upstream, load_kwargs, model_options)
+    custom = _custom_states(accelerator, checkpoint, load_kwargs)
+    has_own_files = any(has_rank_local(model) or kernel_wrappers(model) for model in accelerator._models)
+    with ExitStack() as stack:
+        stack.enter_context(
+            overridden(accelerate.accelerator, load_custom_state=lambda obj, _, at: obj.load_state_dict(custom[at]))
+        )
+        for loader in prepared_loaders(accelerator):
+            stack.enter_context(shadowed(loader, load_state_dict=functools.partial(data_order.load_position, loader)))
+        if has_own_files and checkpoint.is_upstreams_layout:
+            upstream(str(folder), load_kwargs, **model_options)
+        else:
+            _load_checked(accelerator, checkpoint, upstream, load_kwargs, model_options)
     for loader, place in zip(prepared_loaders(accelerator), places, strict=False):
         data_order.restore(loader, place, with_position=checkpoint.has_same_ranks)
     _continue_numbering(accelerator)
     checkpoint.announce_other_ranks()
-    if accelerator.num_processes == 1:
-        protect_checkpoints()
+    patch_saving()
 
 
 def open_checkpoint(accelerator: Any, folder: Path) -> Checkpoint:
@@ -122,12 +118,19 @@ def _require_small_files(accelerator: Any, checkpoint: Checkpoint) -> None:
     if accelerator.scaler is not None:
         checkpoint.require(SCALER_NAME)
     for index in range(count := len(accelerator._custom_objects)):
-        checkpoint.require(f"custom_checkpoint_{index}.pkl")
-    if surplus := checkpoint.find(f"custom_checkpoint_{count}.pkl"):
+        checkpoint.require(custom_state.file_name(index))
+    if surplus := checkpoint.find(custom_state.file_name(count)):
         raise RuntimeError(
             f"{checkpoint.folder} has {surplus}, but only {count} objects are registered, so nothing was loaded. Call "
             "`register_for_checkpointing` as when it was saved."
         )
+
+
+def _custom_states(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[Any]:
+    paths = [checkpoint.folder / custom_state.file_name(index) for index in range(len(accelerator._custom_objects))]
+    with together.job_ranks().failing_together():
+        states = [custom_state.read(path, load_kwargs.get("weights_only", True)) for path in paths]
+    return states
 
 
 def saved_places(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[dict[str, Any]]:

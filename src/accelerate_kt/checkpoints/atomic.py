@@ -4,12 +4,17 @@ A new folder appears by one rename. One that exists may be a mount point, or hol
 swapped. Its new files are declared complete by one rename, then moved in. Whoever comes next finishes that move.
 """
 
+import functools
 import json
+import operator
 import os
 import shutil
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from accelerate_kt.paths import require_no_links
 
 UNFINISHED = ".unfinished"
 _REMOVED = ".removed"
@@ -21,6 +26,15 @@ _OUTDATED = ".outdated.json"
 def draft_of(folder: Path) -> Path:
     """Where to write what `folder` is to hold. It has the same name, and lies hidden on the same file system."""
     return (folder if folder.exists() else folder.parent) / f".{folder.name}{UNFINISHED}" / folder.name
+
+
+def make_draft(draft: Path) -> None:
+    """Make the folder. Where it is to replace files, whose permissions it gets later, only the user can enter it."""
+    require_no_links([draft.parent, draft])
+    draft.mkdir(parents=True, exist_ok=True)
+    if draft.parent.parent.name == draft.name:
+        with suppress(OSError):  # not every file system has modes
+            draft.parent.chmod(0o700)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -38,14 +52,50 @@ def publish(draft: Path, folder: Path, outdated: Iterable[str]) -> None:
         shutil.rmtree(draft.parent)
         return
     finish_publishing(folder)
+    _require_movable(draft, folder)
+    gone = sorted(set(outdated) - set(files_in(draft)))
+    _keep_permissions(draft, folder, gone)
     note = draft.parent / _OUTDATED
-    note.write_text(json.dumps(sorted(set(outdated) - set(files_in(draft)))), "utf-8")
+    note.write_text(json.dumps(gone), "utf-8")
     _flush(note)
     draft.rename(draft.with_name(_NEW))
     _flush(draft.parent)
     draft.parent.rename(folder / _INCOMING)
     _flush(folder)
     finish_publishing(folder)
+
+
+def _require_movable(draft: Path, folder: Path) -> None:
+    require_no_links([draft, *draft.rglob("*")])
+    require_no_links({folder / parent for name in files_in(draft) for parent in Path(name).parents[:-1]})
+
+
+def _keep_permissions(draft: Path, folder: Path, gone: list[str]) -> None:
+    """A file gets those of the one that it replaces. One with a new name is no more open than the old ones were."""
+    names = files_in(draft)
+    modes = [(folder / name).stat().st_mode for name in (*names, *gone) if (folder / name).is_file()]
+    allowed = functools.reduce(operator.or_, modes, stat.S_IRWXU) if modes else -1
+    for name in names:
+        if (folder / name).is_file():
+            inherit_permissions(draft / name, folder / name)
+        else:
+            _set_mode(draft / name, (draft / name).stat().st_mode & allowed)
+
+
+def inherit_permissions(new: Path, old: Path) -> None:
+    status = old.stat()
+    mode = status.st_mode
+    if new.stat().st_gid != status.st_gid:
+        try:
+            os.chown(new, -1, status.st_gid)
+        except OSError:  # then the rights would go to another group
+            mode &= ~stat.S_IRWXG
+    _set_mode(new, mode)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    if path.stat().st_mode & 0o777 != mode & 0o777:  # a file system without modes refuses even to keep one
+        path.chmod(mode & 0o777)
 
 
 def _hand_over_neighbours(draft: Path, parent: Path) -> None:
@@ -59,9 +109,12 @@ def _hand_over_neighbours(draft: Path, parent: Path) -> None:
 
 def finish_publishing(folder: Path) -> None:
     incoming = folder / _INCOMING
+    require_no_links([incoming])
     if not incoming.exists():
         return
     draft = incoming / _NEW
+    require_no_links([incoming / _OUTDATED])
+    _require_movable(draft, folder)
     for name in set(json.loads((incoming / _OUTDATED).read_text("utf-8"))).intersection(files_in(folder)):
         (folder / name).unlink()
         with suppress(OSError):  # the first folder that is not empty ends it

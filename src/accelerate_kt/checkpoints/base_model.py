@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from torch import Tensor, nn
 
-from accelerate_kt.digest import digest_of, local_parts
+from accelerate_kt.checkpoints import baseline
+from accelerate_kt.digest import Parts, digest_of, local_parts
 from accelerate_kt.experts import summary
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.fsdp2.units import reshard
@@ -15,23 +17,23 @@ from accelerate_kt.names import parameters_by_name
 from accelerate_kt.ranks import Ranks
 
 
-def unchanged_frozen_experts(model: nn.Module, ranks: Ranks) -> list[Tensor]:
-    """Not those that were trained before they were frozen, or that have an adapter merged in. Collective."""
-    first = {slot: digest for layer in hosted_layers(model) for slot, digest in layer.first_digests.items()}
-    frozen = [slot for slot in first if not slot.parameter.requires_grad]
-    unchanged = map(all, zip(*ranks.share([local_parts(s.parameter) == first[s] for s in frozen]), strict=True))
-    return [slot.parameter for slot, is_unchanged in zip(frozen, unchanged, strict=True) if is_unchanged]
+def unchanged_frozen_experts(model: nn.Module, ranks: Ranks) -> list[nn.Parameter]:
+    """Select what `save_state` leaves out. Collective."""
+    return baseline.unchanged(model, baseline.frozen_experts(model), ranks)
 
 
 def describe(model: nn.Module, left_out: Collection[Tensor], ranks: Ranks) -> dict[str, Any]:
-    """The manifest's entry for a model. Collective."""
+    """Make the manifest's entry for a model. What is `left_out` must be `baseline.unchanged`. Collective."""
     left_out = set(left_out)
     named = {name: parameter for name, parameter in _parameters(model).items() if parameter in left_out}
     adapters = {name: _plain(config.to_dict()) for name, config in getattr(model, "peft_config", {}).items()}
     base = str(getattr(getattr(model, "config", None), "name_or_path", "")) or None
     experts = summary.describe(model)
     computed = {"expert_format": ranks.from_rank_0(experts.weight_format), "stream_threshold": experts.stream_threshold}
-    return {"base": base, "adapters": adapters, "left_out": _digests(named, ranks), **computed}
+    known = baseline.baselines(model)
+    digests = _digests({name: known[parameter].digest_parts for name, parameter in named.items()}, ranks)
+    checksum = _checksum([known[parameter] for parameter in named.values()], ranks)
+    return {"base": base, "adapters": adapters, "left_out": digests, "left_out_checksum": checksum, **computed}
 
 
 def compute_as_before(model: nn.Module, described: Mapping[str, Any], folder: Path) -> None:
@@ -47,7 +49,7 @@ def compute_as_before(model: nn.Module, described: Mapping[str, Any], folder: Pa
 def require_same_base(model: nn.Module, described: Mapping[str, Any], folder: Path, ranks: Ranks) -> list[Tensor]:
     """Return the parameters that the checkpoint left out. Collective."""
     parameters, saved = _parameters(model), described["left_out"]
-    digests = _digests({name: parameters[name] for name in saved if name in parameters}, ranks)
+    digests = _digests({name: local_parts(parameters[name]) for name in saved if name in parameters}, ranks)
     if differing := [name for name in saved if digests.get(name) != saved[name]]:
         base = f" It was `{described['base']}`." if described["base"] else ""
         raise ValueError(
@@ -55,7 +57,28 @@ def require_same_base(model: nn.Module, described: Mapping[str, Any], folder: Pa
             f"weights, and {len(differing)} of them are different or missing here, such as `{differing[0]}`. Load the "
             f"base model, and set it up, as when the checkpoint was saved.{base}"
         )
+    _require_no_later_edit(model, {name: parameters[name] for name in saved}, described, folder, ranks)
     return [parameters[name] for name in saved]
+
+
+def _require_no_later_edit(
+    model: nn.Module, left_out: Mapping[str, nn.Parameter], described: Mapping[str, Any], folder: Path, ranks: Ranks
+) -> None:
+    """Refuse if `prepare` had exactly the checkpoint's weights, and they have changed since. Digests can miss that."""
+    known = baseline.baselines(model)
+    if _checksum([known[p] for p in left_out.values() if p in known], ranks) != described.get("left_out_checksum"):
+        return
+    same = set(baseline.unchanged(model, list(left_out.values()), ranks))
+    if changed := [name for name, parameter in left_out.items() if parameter not in same]:
+        raise ValueError(
+            f"`{changed[0]}` has changed since `prepare`, and {folder} leaves it out, so nothing was loaded. Load the "
+            "base model again, prepare it, and load the checkpoint before you change any frozen weight."
+        )
+
+
+def _checksum(baselines: list[baseline.Baseline], ranks: Ranks) -> str:
+    """Of all their bytes, so it depends on the number of ranks and on how the weights are held."""
+    return xxhash.xxh3_64_hexdigest(str(ranks.share([each.checksum for each in baselines])).encode())
 
 
 def _parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -63,9 +86,9 @@ def _parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return parameters_by_name(model)
 
 
-def _digests(tensors: Mapping[Any, Tensor], ranks: Ranks) -> dict[Any, int]:
-    shares = ranks.share({key: local_parts(tensor) for key, tensor in tensors.items()})
-    return {key: digest_of(share.get(key, {}) for share in shares) for key in tensors}
+def _digests(parts: Mapping[str, Parts], ranks: Ranks) -> dict[str, int]:
+    shares = ranks.share(parts)
+    return {name: digest_of(share.get(name, {}) for share in shares) for name in parts}
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ A shuffled order follows from the random state at the start of the epoch, which 
 prepared loader remembers that state, and the first pass after a load starts from it.
 """
 
+import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +26,12 @@ def is_kept() -> bool:
     return AcceleratorState._shared_state.get("kt_config") is not None
 
 
-def link(copy: Any, loader: Any, skips: bool) -> None:
+def link(shorter: Any, loader: Any, skips: bool) -> None:
     """`skip_first_batches` makes a copy, but checkpoints know only the loader that was prepared."""
-    source = vars(copy)[_SOURCE] = vars(loader).get(_SOURCE, loader)
+    source = vars(shorter)[_SOURCE] = vars(loader).get(_SOURCE, loader)
     if skips and (left := vars(source).pop(_RESUMABLE, None)):  # so the script goes on with it, and not with a new one
         _restore_order(source, left)
-    copy.iteration = source.iteration  # 1.14 starts a copy at epoch 0
+    shorter.iteration = source.iteration  # 1.14 starts a copy at epoch 0
 
 
 def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
@@ -74,12 +75,18 @@ def restore(loader: Any, state: dict[str, Any], with_position: bool) -> None:
     workers.restore(loader, state.get("has_workers", False))
     if with_position and state["position"] and loader.use_stateful_dataloader:
         position, state = state["position"], state["left"] or state
-        loader.load_state_dict(position)
+        load_position(loader, position)
         if state["replay"] is None:  # torchdata runs through the finished epoch again, and draws random numbers for it
             with torch.random.fork_rng(devices=[]):
                 loader.base_dataloader.state_dict()
     _restore_order(loader, state)
     vars(loader).update(dict.fromkeys((_LEFT, _RESUMABLE), state.get("left")))
+
+
+def load_position(loader: Any, position: dict[str, Any]) -> None:
+    """Load a stateful loader. Upstream's `state_dict` would give its old position until the next batch."""
+    loader.dl_state_dict = copy.deepcopy(position)
+    type(loader).load_state_dict(loader, position)
 
 
 def _restore_order(loader: Any, state: dict[str, Any]) -> None:

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from accelerate_kt.checkpoints.atomic import UNFINISHED, is_publishing
-from accelerate_kt.weight_files import SAFE, TRAINED_WEIGHTS
+from accelerate_kt.checkpoints.atomic import UNFINISHED, inherit_permissions, is_publishing
+from accelerate_kt.paths import require_inside
+from accelerate_kt.weight_files import TRAINED
 
 NAME = "kt_checkpoint.json"
 FORMAT_VERSION = 1
@@ -23,7 +24,10 @@ def data_order(rank: int) -> str:
 
 def write(folder: Path, fields: Manifest) -> None:
     unfinished = folder / f".{NAME}{UNFINISHED}"  # it may replace a whole checkpoint's
+    unfinished.unlink(missing_ok=True)  # a link would be written through
     unfinished.write_text(json.dumps({"format_version": FORMAT_VERSION} | fields, indent=1) + "\n", "utf-8")
+    if (folder / NAME).exists():
+        inherit_permissions(unfinished, folder / NAME)
     unfinished.replace(folder / NAME)
 
 
@@ -47,6 +51,7 @@ def read(folder: Path) -> Manifest | None:
             raise TypeError(wrong[0])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Restore it, or load another checkpoint.") from error
+    require_inside(manifest["files"], path)
     return manifest
 
 
@@ -83,13 +88,14 @@ def amending(folder: Any) -> Iterator[None]:
 
 
 def set_weights_aside(folder: Any) -> None:
-    """Free the name `model.safetensors`, if a checkpoint in `folder` uses it. Loading knows the other name too."""
+    """Rename the weights of one process's checkpoint, if they have the name of a model that is about to be saved."""
     folder = Path(folder).expanduser()
-    earlier = earlier_in(folder)
-    if SAFE.single in earlier.get("files", ()) and (folder / SAFE.single).is_file():
-        (folder / SAFE.single).replace(folder / TRAINED_WEIGHTS)
-        moved = {"files": {TRAINED_WEIGHTS: earlier["files"][SAFE.single]}}
-        write(folder, amended(earlier, moved, removed=[SAFE.single]))
+    for files, aside in TRAINED.items():
+        earlier = earlier_in(folder)
+        if earlier and earlier["ranks"] == 1 and files.single in earlier["files"] and (folder / files.single).is_file():
+            (folder / files.single).replace(folder / aside.single)
+            moved = {"files": {aside.single: earlier["files"][files.single]}}
+            write(folder, amended(earlier, moved, removed=[files.single]))
 
 
 def _stamps(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:

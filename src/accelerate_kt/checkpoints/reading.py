@@ -1,7 +1,6 @@
 """Loading weights and optimizer state from whichever layout a checkpoint has, whatever number of ranks wrote it."""
 
 import functools
-import json
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from accelerate_kt.fsdp2 import state
 from accelerate_kt.fsdp2.storage import FullFile, ShardedFolder, map_torch_file, map_weights_file
 from accelerate_kt.fsdp2.units import is_sharded
 from accelerate_kt.log import announce
-from accelerate_kt.weight_files import PICKLED, SAFE, TRAINED_WEIGHTS, TRAINER_OPTIMIZER, FsdpFiles, fsdp_files
+from accelerate_kt.patching.names import marker
+from accelerate_kt.weight_files import SAFE, TRAINED, TRAINER_OPTIMIZER, FsdpFiles, fsdp_files, read_index
 
 
 class Checkpoint:
@@ -29,8 +29,18 @@ class Checkpoint:
         self._listed = {name.partition("/")[0] for name in self.manifest["files"]} if self.manifest else set()
 
     @property
+    def saved_ranks(self) -> int | None:
+        return None if self.manifest is None else self.manifest["ranks"]
+
+    @property
     def has_same_ranks(self) -> bool:
-        return self.manifest is None or self.manifest["ranks"] == self._ranks.size
+        return self.saved_ranks in (None, self._ranks.size)
+
+    @property
+    def is_upstreams_layout(self) -> bool:
+        """Whether upstream would find all weights."""
+        lacks_weights = any(model["left_out"] for model in self.manifest["models"]) if self.manifest else False
+        return not (lacks_weights or self._listed & {files.single for files in TRAINED.values()})
 
     def announce_other_ranks(self) -> None:
         if self.manifest and not self.has_same_ranks:
@@ -54,8 +64,8 @@ class Checkpoint:
         return min(present, key=lambda name: name not in self._listed, default=None)
 
     def weight_files(self, index: int = 0) -> list[str]:
-        plain = [SAFE.of_model(index), PICKLED.of_model(index), *(() if index else (TRAINED_WEIGHTS, SAFE.index_file))]
-        return self._by_preference(fsdp_files("model", index)) + plain
+        plain = [files.of_model(index) for files in (*TRAINED.values(), *TRAINED)]
+        return self._by_preference(fsdp_files("model", index)) + plain + ([] if index else [SAFE.index_file])
 
     def optimizer_files(self, index: int = 0) -> list[str]:
         return self._by_preference(fsdp_files("optimizer", index)) + ([] if index else [TRAINER_OPTIMIZER])
@@ -83,7 +93,7 @@ class Checkpoint:
                 f"{storage.path} has `{min(surplus)}`, and this model does not. Load it into the model that it was "
                 "saved from."
             )
-        optional = getattr(model, "_keys_to_ignore_on_save", None) or () if strict else entries
+        optional = marker(model, "_keys_to_ignore_on_save", None) or () if strict else entries
         hint = f" If the folder had a {manifest.NAME}, restore it." if self.manifest is None else ""
         return state.model_loader(storage, specs, model, entries, optional, hint)
 
@@ -102,12 +112,11 @@ class Checkpoint:
     def _storage(self, name: str, kind: str, model: nn.Module, **options: Any) -> state.Storage:
         path, ranks = self.folder / name, state.ranks_of(model)
         if not path.suffix:
-            return ShardedFolder(path, kind, ranks)
+            return ShardedFolder(path, kind, ranks, options.get("weights_only", True))
         return FullFile(path, ranks, _map_weights if kind == "model" else functools.partial(map_torch_file, **options))
 
 
 def _map_weights(path: Path) -> dict[str, Any]:
-    if path.suffix == ".json":
-        shards = sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values()))
-        return {name: value for shard in shards for name, value in _map_weights(path.with_name(shard)).items()}
-    return fsdp2_canonicalize_names(map_weights_file(path))
+    names = sorted(set(read_index(path).values())) if path.suffix == ".json" else [path.name]
+    files = [map_weights_file(path.parent / name) for name in names]
+    return fsdp2_canonicalize_names({name: value for file in files for name, value in file.items()})

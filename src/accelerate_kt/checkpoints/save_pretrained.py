@@ -1,17 +1,17 @@
-"""`save_pretrained` for a model with split experts. Transformers and PEFT would write one rank's part."""
+"""`save_pretrained` a few layers at a time. Of split experts, Transformers and PEFT would write one rank's part."""
 
 import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from accelerate_kt.checkpoints.whole_model import save_gathered
+from accelerate_kt.checkpoints.whole_model import save_gathered, save_in_parts, saving_ranks
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.overriding import shadowed
@@ -61,6 +61,22 @@ def _save(model: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: 
         return save_gathered(model, folder, save_and_push_once, files, shard_bytes)
 
 
+def save_decoded(model: Any, original: Callable[..., Any], call: inspect.BoundArguments, state: dict[str, Any]) -> Any:
+    """Write the files that Transformers would for `state`, which this process holds whole."""
+    arguments = call.arguments
+    folder, pushes = arguments["save_directory"], arguments.get("push_to_hub")
+
+    def save(path: str, part: dict[str, Any]) -> None:
+        arguments.update(save_directory=path, state_dict=part)
+        original(*call.args, **call.kwargs)
+        arguments.update(state_dict=None, push_to_hub=False)
+
+    size = arguments.get("max_shard_size", call.signature.parameters["max_shard_size"].default)
+    files = SAFE._replace(variant=arguments.get("variant"))
+    with _uploading_afterwards(model, folder) if pushes else nullcontext():
+        return save_in_parts(model, folder, save, files, convert_file_size_to_int(size), state=state)
+
+
 @contextmanager
 def _uploading_afterwards(model: Any, folder: Any) -> Iterator[None]:
     """Transformers uploads as soon as it has written a part. This sends the finished folder, in one commit."""
@@ -72,6 +88,6 @@ def _uploading_afterwards(model: Any, folder: Any) -> Iterator[None]:
 
     with shadowed(model, _upload_modified_files=postpone):
         yield
-    with host_ranks().failing_together():
+    with saving_ranks(model).failing_together():
         for postponed in uploads:
             postponed()

@@ -17,7 +17,7 @@ from accelerate_kt.faults.passes import failing_in_sight
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.log import announce
 from accelerate_kt.ranks import Ranks
-from accelerate_kt.weight_files import TRAINED_WEIGHTS
+from accelerate_kt.weight_files import TRAINED
 
 
 def job_ranks() -> Ranks:
@@ -67,7 +67,7 @@ def _start(path: Path, ranks: Ranks) -> list[int]:
     with ranks.failing_together():
         shutil.rmtree(path.parent, ignore_errors=True)
     with ranks.failing_together():
-        path.mkdir(parents=True, exist_ok=True)
+        atomic.make_draft(path)
         (path.parent / f".rank-{ranks.rank}").touch()
     return [rank for rank in range(ranks.size) if (path.parent / f".rank-{rank}").exists()]
 
@@ -134,5 +134,6 @@ def _require_finished(folder: Path, own: manifest.Manifest | None) -> None:
     is_draft = any(part.name.endswith(atomic.UNFINISHED) for part in (folder, folder.parent))
     if is_draft or (own is None and atomic.draft_of(folder).exists() and not folders.is_finished(folder)):
         raise ValueError(f"The checkpoint in {folder} was never finished. Load an earlier one.")
-    if own is None and any((folder / name).exists() for name in (TRAINED_WEIGHTS, manifest.data_order(0))):
+    ours = [*(files.single for files in TRAINED.values()), manifest.data_order(0)]
+    if own is None and any((folder / name).exists() for name in ours):
         raise FileNotFoundError(f"{folder / manifest.NAME} is missing. Restore it, or load another checkpoint.")

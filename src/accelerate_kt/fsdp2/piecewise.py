@@ -27,6 +27,7 @@ def write_piecewise(path: Path, outline: dict[str, Any], values: Iterable[tuple[
     path.parent.mkdir(parents=True, exist_ok=True)
     # Until it is filled the file would load as zeros, so it has another name.
     unfilled = path.with_name(f".{path.name}.unfilled")
+    unfilled.unlink(missing_ok=True)  # a link would be written through
     with FakeTensorMode():
         outline = outline_of(outline, "cpu")
     try:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
 from accelerate_kt.experts.registry import has_split_experts, kernel_tensors, kernel_wrappers
-from accelerate_kt.fsdp2 import state
+from accelerate_kt.fsdp2 import safe_dcp, state
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.backports import loses_adapter_shards
 from accelerate_kt.fsdp2.optimizer import parameters_of
@@ -21,6 +22,7 @@ from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.overriding import shadowed
 from accelerate_kt.quantized.find import is_quantised
 from accelerate_kt.ranks import Ranks
+from accelerate_kt.weight_files import fsdp_files
 
 _left_out: ContextVar[Collection[Tensor] | None] = ContextVar("left_out", default=None)
 
@@ -55,6 +57,18 @@ class Call:
         kind, index = ("model", self.model_index) if self.optimizer is None else ("optimizer", self.optimizer_index)
         folder = self.output_dir or self.input_dir
         return state.storage_for(kind, self.model, self.fsdp_plugin, folder, index, self.use_dcp)
+
+    def require_no_code(self) -> None:
+        """With KT on, check a sharded folder that may be left to upstream to load. Collective."""
+        if self.accelerator.state.kt_config is None or has_split_experts(self.model) or not self.use_dcp:
+            return
+        kind, index = ("model", self.model_index) if self.optimizer is None else ("optimizer", self.optimizer_index)
+        with Ranks().failing_together():
+            for folder in (Path(self.input_dir), Path(self.input_dir, fsdp_files(kind, index).sharded)):
+                if (folder / ".metadata").exists():
+                    safe_dcp.Reader(folder).require_plain_values()
+                elif any(folder.glob("__*.metadata")):  # torch would fall back on these
+                    raise FileNotFoundError(f"{folder / '.metadata'} is missing. Restore it from a good copy.")
 
     def excluded(self, names: Iterable[str]) -> list[nn.Parameter]:
         """Collective."""
@@ -99,6 +113,7 @@ def save_model(call: Call, names: Iterable[str]) -> Any:
 
 
 def load_model(call: Call, names: Iterable[str]) -> Any:
+    call.require_no_code()
     if call.fsdp_plugin.fsdp_version != 2:
         return _under_fsdp1(call, names)
     model, excluded = call.model, call.excluded(names)
@@ -164,6 +179,8 @@ def _require_storable(model: nn.Module, excluded: list[nn.Parameter]) -> None:
 
 
 def handle_optimizer(call: Call, action: Callable[..., None]) -> Any:
+    if call.input_dir:
+        call.require_no_code()
     if call.fsdp_plugin.fsdp_version != 2:
         return call.upstream()
     reshard(call.model)

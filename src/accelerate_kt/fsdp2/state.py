@@ -4,7 +4,7 @@ torch's own functions for this assume one device, and that every rank has a part
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from torch.distributed.fsdp import StateDictType
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from accelerate_kt.experts.contents import decoded
 from accelerate_kt.experts.ranks import host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
-from accelerate_kt.experts.shards import each_on_main, fill_from_main, owner_of
+from accelerate_kt.experts.shards import each_on_main, fill_from_main, local, owner_of
 from accelerate_kt.fsdp2.optimizer import parameters_of
 from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
@@ -88,7 +89,6 @@ def model_loader(
         for name, value in entries.items()
         if name in saved or not (name in optional or id(value) in found_once)
     }
-    entries = _widened(model, entries)
     extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor) or is_scale_header(name)}
     tensors = {
         name: value
@@ -102,11 +102,12 @@ def model_loader(
                 found = "is missing" if spec is None else f"is {tuple(spec.shape)}, not {tuple(tensor.shape)}"
                 remedy = f"Load it into the model that it was saved from.{hint if spec is None else ''}"
                 raise ValueError(f"In {storage.path}, `{name}` {found}. {remedy}")
-    targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in tensors.items()}
-    targets |= {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state}
 
     @torch.no_grad()
     def load() -> Any:
+        wanted = _with_changed_experts_upcast(storage, specs, model, tensors)
+        targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in wanted.items()}
+        targets |= {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state}
         loaded = unflatten(storage.read(targets))
         # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
         return set_model_state_dict(model, loaded, options=StateDictOptions(strict=False))
@@ -114,15 +115,36 @@ def model_loader(
     return load
 
 
-def _widened(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
-    """Frozen experts that a checkpoint holds may have been trained, so loading must not round them."""
-    loaded, wider = {id(value) for value in entries.values()}, {}
+def _with_changed_experts_upcast(
+    storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Select the tensors to load into. Experts that differ are upcast first, so that loading does not round them.
+
+    Frozen experts that have the saved values already stay as they are held, and are not loaded.
+    """
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    replaced: dict[int, Tensor | None] = {}
     for layer in hosted_layers(model):
-        for slot in layer.matrix_slots():
-            if (key := id(slot.parameter)) in loaded:
+        slots = {id(slot.parameter): slot for slot in layer.matrix_slots() if id(slot.parameter) in names}
+        frozen = {(names[key],): slot.parameter for key, slot in slots.items() if not slot.parameter.requires_grad}
+        same = _already_loaded(storage, specs, frozen, ranks_of(model)) if frozen else set()
+        for key, slot in slots.items():
+            if (names[key],) not in same:
                 layer.widen(slot)
-                wider[key] = slot.parameter
-    return {name: wider.get(id(value), value) for name, value in entries.items()}
+            replaced[key] = None if (names[key],) in same else slot.parameter
+    wanted = {name: replaced.get(id(tensor), tensor) for name, tensor in tensors.items()}
+    return {name: tensor for name, tensor in wanted.items() if tensor is not None}
+
+
+def _already_loaded(
+    storage: Storage, specs: Mapping[KeyPath, Any], weights: Mapping[KeyPath, Tensor], ranks: Ranks
+) -> set[KeyPath]:
+    """Those of one layer's weights that equal the saved ones on every rank."""
+    own = {path: decoded(weight).detach() for path, weight in weights.items()}
+    blanks = {path: torch.empty_like(own[path], dtype=specs[path].dtype) for path in own}
+    saved = storage.read({path: Target(blanks[path], owner_of(weights[path])) for path in own})
+    differing = ranks.share([path for path in saved if not torch.equal(local(saved[path]), local(own[path]))])
+    return set(weights).difference(*differing)
 
 
 @torch.no_grad()

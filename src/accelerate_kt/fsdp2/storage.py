@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from accelerate_kt.experts.contents import decoded
 from accelerate_kt.experts.shards import each_on_main, fill_from_main
+from accelerate_kt.fsdp2 import safe_dcp
 from accelerate_kt.fsdp2.piecewise import outline_of, write_piecewise
 from accelerate_kt.ranks import Ranks
 
@@ -98,8 +99,8 @@ class FullFile:
 
 
 class ShardedFolder:
-    def __init__(self, path: Path, root: str, ranks: Ranks) -> None:
-        self.path, self._root, self._ranks = path, root, ranks
+    def __init__(self, path: Path, root: str, ranks: Ranks, weights_only: bool = True) -> None:
+        self.path, self._root, self._ranks, self._weights_only = path, root, ranks, weights_only
         self._keys: dict[KeyPath, str] = {}
 
     def write(self, held: dict[str, Any]) -> None:
@@ -113,7 +114,8 @@ class ShardedFolder:
 
     def open(self) -> dict[KeyPath, Spec | None]:
         with self._ranks.failing_together():
-            metadata = dcp.FileSystemReader(self.path).read_metadata()
+            self._reader = safe_dcp.Reader(self.path)
+        metadata = self._reader.metadata
         self._keys = {path[1:]: key for key, path in metadata.planner_data.items()}
         entries = {path: metadata.state_dict_metadata[key] for path, key in self._keys.items()}
         return {
@@ -127,8 +129,8 @@ class ShardedFolder:
         with self._ordinary_errors():
             dcp.load(
                 values,
-                storage_reader=dcp.FileSystemReader(self.path),
-                planner=dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+                storage_reader=self._reader,
+                planner=safe_dcp.Planner(self._weights_only),
                 process_group=self._ranks.group,
                 no_dist=not torch.distributed.is_initialized(),
             )

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from accelerate.utils import save
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel, Trainer, trainer_utils
 
-from accelerate_kt.checkpoints import base_model, data_order, folders, manifest, together, workers
+from accelerate_kt.checkpoints import base_model, baseline, data_order, folders, manifest, together, workers
 from accelerate_kt.checkpoints.accelerator_state import open_checkpoint, prepared_loaders, saved_places
 from accelerate_kt.checkpoints.reading import Checkpoint
 from accelerate_kt.checkpoints.whole_model import saves_adapter
 from accelerate_kt.experts.attach import host_slots
+from accelerate_kt.experts.contents import decoded
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.faults.passes import failing_in_sight
 from accelerate_kt.fsdp2.save_load import checkpointing_all_but
@@ -25,6 +26,7 @@ from accelerate_kt.fsdp2.state import entries_of
 from accelerate_kt.integrations.trainer import patch_trainer, uses_kt
 from accelerate_kt.names import parameters_by_name
 from accelerate_kt.overriding import overridden, shadowed
+from accelerate_kt.patching.names import marker
 from accelerate_kt.patching.patch import around
 from accelerate_kt.prepare import place_experts
 from accelerate_kt.weight_files import ADAPTER_WEIGHTS, TRAINED_WEIGHTS
@@ -87,7 +89,7 @@ def _save_data_order(trainer: Any, folder: Path) -> None:
     """As `save_state` does. Trainer prepares its training loader first, and makes the others when it needs them."""
     loaders = prepared_loaders(trainer.accelerator)
     if loaders and loaders[0] is trainer.callback_handler.train_dataloader and not trainer.args.save_only_model:
-        kept = {key for key, each in getattr(trainer, "_eval_dataloaders", {}).items() if workers.have_started(each)}
+        kept = {key for key, each in marker(trainer, "_eval_dataloaders", {}).items() if workers.have_started(each)}
         place = data_order.state_of(loaders[0]) | {"evaluated": sorted(kept.union(vars(trainer).get(_EVALUATED, ())))}
         torch.save([place], folder / manifest.data_order(together.job_ranks().rank))
 
@@ -110,14 +112,14 @@ def _restore_data_order(trainer: Any) -> None:
 )
 def get_dataloader(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     loader = original(self, *args, **kwargs)
-    if any(getattr(self, "_eval_dataloaders", {}).get(key) is loader for key in vars(self).get(_EVALUATED, ())):
+    if any(marker(self, "_eval_dataloaders", {}).get(key) is loader for key in vars(self).get(_EVALUATED, ())):
         workers.restore(loader, started=True)
     return loader
 
 
 def _in_model_names(model: Any) -> AbstractContextManager[None]:
     """`save_pretrained` renames experts to their first release's layout, and resuming does not rename them back."""
-    model = getattr(model, "_orig_mod", model)
+    model = marker(model, "_orig_mod", model)
     if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
         return nullcontext()
     return shadowed(model, save_pretrained=functools.partial(model.save_pretrained, save_original_format=False))
@@ -141,20 +143,21 @@ def finalize(original: Original, self: Any, trial: Any, *args: Any, **kwargs: An
     return original(self, trial, *args, **kwargs)
 
 
-def _left_out(trainer: Any, folder: Path) -> list[Tensor]:
+def _left_out(trainer: Any, folder: Path) -> list[nn.Parameter]:
     """The frozen weights that a resume takes from the base model. Collective."""
     model, ranks = trainer.model, together.job_ranks()
     if not saves_adapter(model):
         return base_model.unchanged_frozen_experts(model, ranks) if trainer.is_fsdp_enabled else []
     # PEFT also saves frozen adapters, and embeddings that were resized.
     saved = ranks.from_rank_0({name for file in folder.rglob(ADAPTER_WEIGHTS) for name in _keys(file)})
-    return [
+    frozen = [
         parameter
         for parameter, names in _names_by_parameter(model).items()
         if not parameter.requires_grad
         and not all(".original_module." in name for name in names)  # a new head's starts at random
         and not any(name in saved or set(model.peft_config).intersection(name.split(".")) for name in names)
     ]
+    return baseline.unchanged(model, frozen, ranks)
 
 
 def _keys(file: Path) -> list[str]:
@@ -181,7 +184,7 @@ def save_optimizer(original: Original, self: Any, output_dir: str) -> None:
     left_out = vars(self)[_LEFT_OUT]() if _LEFT_OUT in vars(self) else _left_out(self, Path(output_dir))
     if saves_adapter(self.model) and not self.is_fsdp_enabled:
         one_name_each = {id(value): (name, value) for name, value in entries_of(self.model, left_out).items()}
-        weights = {name: value.detach().cpu().contiguous() for name, value in one_name_each.values()}
+        weights = {name: decoded(value).detach().cpu().contiguous() for name, value in one_name_each.values()}
         save(weights, Path(output_dir, TRAINED_WEIGHTS), safe_serialization=True)
     with checkpointing_all_but(left_out):
         return original(self, output_dir)
@@ -220,10 +223,12 @@ def _load_weights(trainer: Any, folder: Any, with_optimizer: bool = False) -> bo
     if (checkpoint := _ours_to_load(trainer, folder)) is None:
         return False
     left_out = checkpoint.left_out_of(trainer.model)
-    if not checkpoint.find(*checkpoint.optimizer_files()):  # `save_only_model`, so under the base model's names
+    has_optimizer = checkpoint.find(*checkpoint.optimizer_files()) is not None
+    is_in_model_names = checkpoint.saved_ranks == 1 and not saves_adapter(trainer.model)
+    if not (has_optimizer or is_in_model_names):  # `save_only_model`, so under the base model's or PEFT's names
         return False
     load = checkpoint.model_loader(trainer.model, left_out)
-    if with_optimizer:  # only checked here, since Trainer loads it later
+    if with_optimizer and has_optimizer:  # only checked here, since Trainer loads it later
         if trainer.optimizer is None:
             trainer.create_optimizer()
         checkpoint.optimizer_loader(trainer.model, trainer.optimizer)
@@ -238,6 +243,7 @@ WHY_LOAD = "It knows only the layout that it writes, and does not check the base
 def load_weights(original: Original, self: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
     if uses_kt(self) and not self.is_fsdp_enabled:  # Trainer does not move a quantised model, so it may still be plain
         place_experts(self.accelerator, self.model)
+        baseline.record(self.model)  # Trainer prepares it only afterwards
     if not _load_weights(self, resume_from_checkpoint, with_optimizer=_RESUMED in vars(self)):
         original(self, resume_from_checkpoint, *args, **kwargs)
 

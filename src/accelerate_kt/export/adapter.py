@@ -24,10 +24,11 @@ def write_peft(update: Update, folder: Path) -> str:
     if (update.source.folder / earlier_stack.FUSED).exists():
         config |= _targets(update, config)
     tensors = {name: stored.read() for name, stored in update.copies.items()}
-    if config.get("bias", "none") != "none":
-        keys = [key for key in update.source.tensors if key.endswith("bias")]
-        tensors |= {key: update.source.tensors[key].read() for key in keys}
-    require_unchanged(update, but={plain_name(key) for key in tensors} - update.copies.keys())
+    resized = update.layout.base.blank - update.copies.keys()
+    for key, stored in update.source.tensors.items():
+        if plain_name(key) in resized or (key.endswith("bias") and config.get("bias", "none") != "none"):
+            tensors[key] = stored.read()
+    require_unchanged(update, but={plain_name(key) for key in tensors} - update.copies.keys() | resized)
     for site in sites_of(config, update.layout.model)[0]:
         lora = update.loras.get(site.parameter) or Lora.zero(
             update.layout.state[site.parameter].shape, site.is_transposed

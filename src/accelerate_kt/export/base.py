@@ -1,6 +1,7 @@
 """The base model's files, with quantised weights seen as the bf16 ones that they stand for."""
 
-from dataclasses import dataclass
+import glob
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from accelerate_kt.export.files import read_json, tensors_in
 from accelerate_kt.formats.choice import format_of
 from accelerate_kt.loading.tensors import Tensors, dequantised, first_unreadable
 from accelerate_kt.pretrained import folder_of
-from accelerate_kt.weight_files import SAFE
+from accelerate_kt.weight_files import SAFE, read_index
 
 COMPANIONS = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "LICENSE*"]
 _REMEDY = "Give the unquantised model as --base."
@@ -22,16 +23,21 @@ class Base:
     folder: Path
     config: dict[str, Any]  # of the decoded model
     tensors: Tensors
+    overrides: dict[str, Any] = field(default_factory=dict)  # settings in which the trained model differs
+    blank: frozenset[str] = frozenset()  # the parameters that this gave a new shape, and no values
 
 
 def open_base(name: str, revision: str | None) -> Base:
     try:
-        folder = folder_of(name, revision, ["model*.safetensors", *COMPANIONS])
+        folder = folder_of(name, revision, [SAFE.single, *COMPANIONS])
     except ValueError as error:
         raise ValueError(f"The base model {error} Say where it is with --base.") from error
     weights = next((folder / file for file in (SAFE.single, SAFE.index_file) if (folder / file).exists()), None)
     if weights is None or not (folder / "config.json").exists():
         raise ValueError(f"{folder} needs config.json and {SAFE.single}, or its shards. Give another --base.")
+    if weights.name == SAFE.index_file and not Path(name).expanduser().is_dir():
+        # A snapshot's folder is named after its commit.
+        folder_of(name, folder.name, sorted(set(map(glob.escape, read_index(weights).values()))))
     config, tensors = read_json(folder / "config.json"), tensors_in(weights)
     quantised = [part.pop("quantization_config", None) for part in sections(config)]
     if settings := next(filter(None, quantised), None):

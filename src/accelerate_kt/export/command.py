@@ -9,6 +9,10 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from accelerate_kt.export.servers import SERVERS
+from accelerate_kt.patching.names import require
+from accelerate_kt.patching.record import Feature
+
+_LIBRARIES = ("transformers", "peft")
 
 
 def main(arguments: list[str]) -> int:
@@ -20,12 +24,15 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--adapter", metavar="NAME", help="which adapter, if there are several")
     options = parser.parse_args(arguments)
     try:
-        if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
+        if not all(map(importlib.util.find_spec, _LIBRARIES)):
             raise ValueError('It needs Transformers and PEFT. In the clone, run: pip install ".[transformers]"')
+        for library in _LIBRARIES:
+            importlib.import_module(library)
+        require(Feature.EXPORT)
         from accelerate_kt.export.steps import export
 
         written = export(options.source, options.output, options.to, options.base, options.adapter)
-    except (ValueError, OSError, NotImplementedError, SafetensorError) as error:
+    except (ValueError, OSError, ImportError, NotImplementedError, SafetensorError) as error:
         print(f"{parser.prog}: {error}\nNothing was written.", file=sys.stderr)
         return 1
     print(f"Wrote {written} to {options.output}.")

@@ -1,6 +1,7 @@
 """A merged model's small files. They are the base's, except where the source has those that it trained with."""
 
 import copy
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,22 @@ def copy_companions(base: Base, source: Path, folder: Path) -> None:
         outdated = _found(base.folder, _TOKENIZER_SETTINGS)
         files = {name: file for name, file in files.items() if name not in outdated} | _found(source, _TOKENIZER)
     for name, file in (files | _found(source, ["generation_config.json"])).items():
+        _require_own(file)
         shutil.copyfile(file, folder / name)
+
+
+def _require_own(file: Path) -> None:
+    """A link could put any file of this machine into a model that is then published.
+
+    The Hub's cache is made of links, and so is a folder that mirrors another model's.
+    """
+    target = file.resolve()
+    weights = [path.resolve() for path in file.parent.glob("*.safetensors") if path.is_file()]
+    homes = {file.parent.resolve(), *(path.parent for path in weights if path.suffix == ".safetensors")}
+    if target.parent not in homes and not ("blobs" in target.parts and re.fullmatch("[0-9a-f]{40,64}", target.name)):
+        raise ValueError(
+            f"{file} is a link to {target}, outside the model's folder. Remove it, or copy the file there."
+        )
 
 
 def _found(folder: Path, patterns: list[str]) -> dict[str, Path]:

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from accelerate_kt.fsdp2 import safe_dcp
 from accelerate_kt.fsdp2.storage import map_weights_file
+from accelerate_kt.loading.shards import open_shards
 from accelerate_kt.loading.tensors import Stored, Tensors
+from accelerate_kt.weight_files import read_index
 
 
 def held(tensor: Tensor) -> Stored:
@@ -37,16 +40,12 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 def tensors_in(path: Path) -> Tensors:
     """`path` is a safetensors file or an index of them, a file of torch's, or a distributed checkpoint's folder."""
     if path.suffix == ".json":
-        return _indexed(path)
+        index = read_index(path)
+        return open_shards([str(path.parent / shard) for shard in sorted(set(index.values()))], index)
+    if path.suffix == ".safetensors":
+        return open_shards([str(path)], {})
     with _blaming(path):
-        if path.is_dir():
-            return _distributed(path)
-        if path.suffix == ".safetensors":
-            return {
-                name: held(t)._replace(read=functools.partial(_read, path, name))
-                for name, t in map_weights_file(path).items()
-            }
-        return mapped(path)
+        return _distributed(path) if path.is_dir() else mapped(path)
 
 
 def mapped(path: Path) -> Tensors:
@@ -55,28 +54,15 @@ def mapped(path: Path) -> Tensors:
         return {name: held(value) for name, value in map_weights_file(path).items() if isinstance(value, Tensor)}
 
 
-def _read(path: Path, name: str) -> Tensor:
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
-
-
-def _indexed(index: Path) -> Tensors:
-    places = read_json(index).get("weight_map", {})
-    shards = {shard: tensors_in(index.parent / shard) for shard in sorted(set(places.values()))}
-    if absent := [name for name, shard in places.items() if name not in shards[shard]]:
-        raise ValueError(f"{index} lists `{absent[0]}`, which is not in {places[absent[0]]}. Restore both files.")
-    return {name: stored for tensors in shards.values() for name, stored in tensors.items()}
-
-
 def _distributed(folder: Path) -> Tensors:
-    entries: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    reader = safe_dcp.Reader(folder)
+    entries: dict[str, Any] = reader.metadata.state_dict_metadata
 
     @functools.lru_cache(1)  # stacked experts are asked for once for each expert
     def read(key: str) -> Tensor:
         values = {key: torch.empty(entries[key].size, dtype=entries[key].properties.dtype)}
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         with _blaming(folder), warnings.catch_warnings(action="ignore"):  # that there is no process group
-            dcp.load(values, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
+            dcp.load(values, storage_reader=reader, planner=safe_dcp.Planner(), no_dist=True)
         return values[key]
 
     return {

@@ -43,9 +43,9 @@ def write_merged(update: Update, folder: Path) -> str:
     size = sum(stored.nbytes for stored in tensors.values())
     if size > (free := shutil.disk_usage(folder).free):
         raise ValueError(f"The merged model takes {size / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f}. Make room.")
-    largest = max(file.stat().st_size for file in layout.base.folder.glob("*.safetensors"))
-    _write_shards(tensors, folder, min(largest, _LARGEST_SHARD))
+    largest = max((f.stat().st_size for f in layout.base.folder.glob("*.safetensors")), default=_LARGEST_SHARD)
     copy_companions(layout.base, update.source.folder, folder)
+    _write_shards(tensors, folder, min(largest, _LARGEST_SHARD))
     write_json(folder / "config.json", config)
     return f"a merged model of {tqdm.format_sizeof(size, 'B')}"
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 import transformers
@@ -60,10 +61,27 @@ def outline_for(base: Base, shapes: Mapping[str, torch.Size | None], prefers_sto
     return min(nearest, key=lambda pair: pair[0])[1]
 
 
+def misfits_in(model: nn.Module, shapes: Mapping[str, torch.Size]) -> dict[str, torch.Size]:
+    """Select the whole weights for which the model has no place of their shape."""
+    state, weights = model.state_dict(), {plain_name(key): shape for key, shape in shapes.items()}
+    return {
+        name: shape
+        for name, shape in weights.items()
+        if not _FACTOR.search(name) and (name not in state or state[name].shape != shape)
+    }
+
+
+def config_of(base: Base) -> Any:
+    config = config_in(base.folder / CONFIG)
+    for name, value in base.overrides.items():
+        setattr(config.get_text_config() if name == "vocab_size" else config, name, value)
+    return config
+
+
 def _candidates(base: Base, prefers_stored: bool) -> Iterator[nn.Module]:
     if prefers_stored:
         yield AsStored(base)
     if base.config.get("model_type") in transformers.CONFIG_MAPPING:
-        yield from meta_models(config_in(base.folder / CONFIG))
+        yield from meta_models(config_of(base))
     if not prefers_stored:
         yield AsStored(base)

@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from accelerate_kt.checkpoints import atomic
+from accelerate_kt.paths import require_no_links
 
 
 def require_new(folder: Path) -> None:
@@ -21,6 +22,7 @@ def require_new(folder: Path) -> None:
 @contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
     draft = atomic.draft_of(folder)
+    require_no_links([draft.parent, draft.parent / ".lock"])
     draft.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(draft.parent / ".lock", timeout=0).acquire()

@@ -11,11 +11,12 @@ from accelerate_kt.export.files import mapped, read_json, tensors_in
 from accelerate_kt.loading.tensors import Tensors
 from accelerate_kt.log import announce
 from accelerate_kt.names import printed_name
-from accelerate_kt.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, SAFE, TRAINED_WEIGHTS, fsdp_files
+from accelerate_kt.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, SAFE, TRAINED, fsdp_files
 
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
-_STATE_FILES = (*fsdp_files("model"), TRAINED_WEIGHTS, SAFE.single, SAFE.index_file, PICKLED.single)
+_TRAINED = [files.single for files in TRAINED.values()]
+_STATE_FILES = (*fsdp_files("model"), *_TRAINED, SAFE.single, SAFE.index_file, PICKLED.single)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from accelerate_kt.export.base import Base
 from accelerate_kt.export.experts import experts_by_layer
 from accelerate_kt.export.lora import Lora
 from accelerate_kt.export.messages import MERGE_IN_PEFT, OTHER_BASE, some_of
-from accelerate_kt.export.outline import outline_for
+from accelerate_kt.export.outline import misfits_in, outline_for
+from accelerate_kt.export.reshaped import reshaped
 from accelerate_kt.export.same_base import require_same_base
 from accelerate_kt.export.sites import require_plain_lora, sites_of
 from accelerate_kt.export.source import Source
@@ -39,7 +40,10 @@ def read_update(source: Source, base: Base) -> Update:
     if source.adapter is not None:
         require_plain_lora(source.adapter)
     shapes = {key: stored.shape for key, stored in source.tensors.items()}
-    update = Update(source, Layout(base, outline_for(base, shapes, source.is_as_stored), MERGE_IN_PEFT))
+    model = outline_for(base, shapes, source.is_as_stored)
+    if (misfits := misfits_in(model, shapes)) and (fitted := reshaped(base, source, misfits)) is not base:
+        base, model = fitted, outline_for(fitted, shapes, source.is_as_stored)
+    update = Update(source, Layout(base, model, MERGE_IN_PEFT))
     rest = dict(source.tensors)
     if source.adapter is not None:
         _take_adapter(update, rest, source.adapter)
@@ -56,10 +60,22 @@ def read_update(source: Source, base: Base) -> Update:
             raise ValueError(f"The LoRA of `{name}` has NaN or infinite values. Export an earlier checkpoint.")
     if not (update.loras or update.copies or update.weights):
         raise ValueError(f"{source.folder} holds no tensors. Export another checkpoint.")
+    _require_values(update)
     require_same_base(source, update.layout)
     if source.adapter is None:
         _announce_gaps(update)
     return update
+
+
+def _require_values(update: Update) -> None:
+    """The base has none for a new head or a resized embedding."""
+    layout = update.layout
+    for name in sorted(layout.base.blank & layout.state.keys() - update.copies.keys()):
+        if update.weights.keys().isdisjoint(layout.ties[id(layout.state[name])]):
+            raise ValueError(
+                f"{update.source.folder} trained with a resized vocabulary or a new head, but lacks `{name}`. Save it "
+                "with `save_embedding_layers=True`, or with that module in `modules_to_save`."
+            )
 
 
 def _announce_gaps(update: Update) -> None:
@@ -108,7 +124,7 @@ def _require_place(update: Update, name: str, shape: tuple[int, ...]) -> None:
     if shape != (wanted := layout.state[name].shape):
         raise ValueError(
             f"`{name}` has the shape {list(shape)} in {update.source.folder}, and {list(wanted)} in "
-            f"{layout.base.name}. {OTHER_BASE} If you resized it before training, save it resized and give that."
+            f"{layout.base.name}. {OTHER_BASE}"
         )
 
 

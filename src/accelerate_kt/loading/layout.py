@@ -59,6 +59,7 @@ class Layout:
             self.ties.setdefault(id(value), []).append(name)
         self._renamed: dict[str, str] = {}
         self._groups: dict[str, _Group] = {}
+        self._places: dict[str, tuple[str, int]] = {}  # a key's pattern, and its number among those that match it
         if transforms is None:
             transforms = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -72,6 +73,7 @@ class Layout:
             if pattern is not None:
                 group = self._groups[key] = groups.setdefault(name, _Group(by_pattern[pattern], name))
                 group.keys.setdefault(pattern, []).append(key)
+                self._places[key] = pattern, len(group.keys[pattern]) - 1
             elif name in self.state:
                 self._renamed[key] = name
             for parameter in self.parameters_in(key):
@@ -106,11 +108,11 @@ class Layout:
                 for rows in [slice(top, top + step) for top in range(0, shape[0], step)] if shape else [...]:
                     yield Part(name, rows, rows)
             return
-        pattern, keys = next(item for item in group.keys.items() if key in item[1])
+        pattern, number = self._places[key]
         if not self._is_by_expert(group):
             yield from self._traced(group)[key]
         elif len(self.base.tensors[key].shape) < 3:
-            rows = slice(expert := keys.index(key), expert + 1)
+            rows = slice(number, number + 1)
             yield from (part._replace(rows=rows) for part in self._traced(group)[group.keys[pattern][0]])
         else:
             for expert, part in itertools.product(range(len(self.state[group.name])), self._traced(group)[key]):

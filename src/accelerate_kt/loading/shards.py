@@ -1,37 +1,52 @@
 """Opening a model's safetensors files."""
 
+import json
 import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from accelerate_kt.loading.tensors import Stored, Tensors
+from accelerate_kt.paths import require_inside
 
 _MAPPED_BYTES = 2**25
 _REMEDY = "Download or copy it again."
 
 
+class _Place(NamedTuple):
+    start: int  # in bytes, from the start of the file
+    stop: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
 class _Mapping:
-    """Pages that have been read stay in this process while their file is mapped, and mapping it again takes time."""
+    """Maps one file at a time, and anew after a while, since pages that were read stay in this process until then.
+
+    safetensors would parse the whole header each time, so reading a file would take the square of its tensors.
+    """
 
     def __init__(self) -> None:
         self._lock, self._path, self._bytes = threading.Lock(), "", 0  # Transformers reads on several threads
-        self._file: Any = None
+        self._file: torch.UntypedStorage | None = None
 
-    def read(self, path: str, name: str) -> Tensor:
+    def read(self, path: str, size: int, place: _Place) -> Tensor:
         with self._lock:
-            if path != self._path or self._bytes > _MAPPED_BYTES:
-                self._file, self._path, self._bytes = safe_open(path, "pt"), path, 0
-            tensor = self._file.get_tensor(name)
-            self._bytes += tensor.nbytes
-            if tensor.nbytes > _MAPPED_BYTES:
-                self._file, self._path = None, ""
-        return tensor
+            if self._file is None or path != self._path or self._bytes > _MAPPED_BYTES:
+                self._file, self._path, self._bytes = torch.UntypedStorage.from_file(path, False, size), path, 0
+            raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._file[place.start : place.stop])
+            self._bytes += len(raw)
+            if len(raw) > _MAPPED_BYTES:
+                self._file = None
+        if not len(raw):
+            return torch.empty(place.shape, dtype=place.dtype, device="cpu")
+        return (raw.clone() if place.start % place.dtype.itemsize else raw).view(place.dtype).view(place.shape)
 
 
 class _Shard:
@@ -41,7 +56,7 @@ class _Shard:
         self._mapping = mapping
         descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
-        self._path, self._open_path = path, f"/dev/fd/{descriptor}"
+        self._path, self._open_path = path, f"/dev/fd/{descriptor}" if os.name == "posix" else path
         self._state = self._state_now()
 
     def _state_now(self) -> tuple[int, int]:
@@ -51,16 +66,25 @@ class _Shard:
     def tensors(self) -> Tensors:
         with safe_open(self._open_path, "pt") as file:
             mapped = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return {name: Stored(tensor.shape, tensor.dtype, partial(self._read, name)) for name, tensor in mapped.items()}
+        with open(self._open_path, "rb") as stream:
+            stream.seek(0)  # on macOS it shares the descriptor's position
+            header, data = json.loads(stream.read(int.from_bytes(stream.read(8), "little"))), stream.tell()
+        tensors = {}
+        for name, tensor in mapped.items():
+            start, stop = header[name]["data_offsets"]
+            place = _Place(data + start, data + stop, tensor.shape, tensor.dtype)
+            tensors[name] = Stored(tensor.shape, tensor.dtype, partial(self._read, place))
+        return tensors
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, place: _Place) -> Tensor:
         if self._state_now() != self._state:
-            raise OSError(f"{self._path} has changed since `from_pretrained`. Load the model again.")
-        return self._mapping.read(self._open_path, name)
+            raise OSError(f"{self._path} has changed since it was opened. Load the model again.")
+        return self._mapping.read(self._open_path, self._state[0], place)
 
 
 def open_shards(files: Sequence[str], index: Mapping[str, str]) -> Tensors:
     """Reads only their headers, which also show whether they are whole. `index` says which file has each tensor."""
+    require_inside(set(index.values()), "The checkpoint's index")
     tensors: Tensors = {}
     mapping = _Mapping()
     for file in files:

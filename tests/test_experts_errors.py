@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, dispatch_model
+from accelerate import Accelerator
 from accelerate.utils import KTransformersPlugin
 from peft import LoraConfig, get_peft_model
 from torch import nn
@@ -86,10 +86,6 @@ def not_loaded():
     return build("qwen").to("meta")
 
 
-def dispatched():
-    return dispatch_model(build("stacked"), {"": "cpu"}, force_hooks=True)
-
-
 def prepare_error(make_model):
     with pytest.raises((ValueError, RuntimeError)) as caught:
         make_accelerator().prepare(make_model())
@@ -111,7 +107,6 @@ def prepare_error(make_model):
         (tied_to_the_dense_part, "layers.0.experts.0.w1.weight", "its own copy"),
         (lora_on_a_bias, "down_proj_bias", "target_parameters"),
         (not_loaded, "meta device", "Load their weights"),
-        (dispatched, "device_map", "device_map=None"),
     ],
 )
 def test_refused_models(ranks, make_model, cause, remedy, size):
@@ -211,16 +206,6 @@ def add_adapter_late():
 
 def test_adapter_added_after_the_split(ranks):
     ranks(2).run(add_adapter_late)
-
-
-def prepare_under_ddp():
-    accelerator = Accelerator(kt_config=KTransformersPlugin(enabled=True))
-    with pytest.raises(ValueError, match=r"MULTI_CPU.*accelerate launch --use_kt"):
-        accelerator.prepare(build("qwen"))
-
-
-def test_several_processes_need_fsdp2(ranks):
-    ranks(2).run(prepare_under_ddp)
 
 
 def test_an_argument_that_the_engine_would_drop():

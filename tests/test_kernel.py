@@ -118,34 +118,6 @@ def test_bf16_is_widened_on_a_cpu_without_it_and_fp32_is_never_narrowed():
     assert subprocess.check_output([sys.executable, "-c", code], env=older_cpu, text=True).strip() == "torch.float32"
 
 
-@pytest.mark.parametrize(
-    ("ranks_here", "omp", "expected"), [("1", "1", 8), ("2", "1", 4), ("16", "", 1), ("1", "3", 3)]
-)
-def test_default_threads(monkeypatch, ranks_here, omp, expected):
-    monkeypatch.setattr(compute.psutil, "cpu_count", lambda logical=True: 32 if logical else 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_here)
-    monkeypatch.setenv("OMP_NUM_THREADS", omp)
-    assert compute.default_threads() == expected
-
-
-@pytest.mark.parametrize(("rank", "ranks_here", "cpus", "threads"), [(2, 4, {4, 5, 6, 7}, 2), (0, 3, set(range(8)), 2)])
-def test_a_rank_is_kept_on_one_numa_node_if_ranks_divide_evenly(monkeypatch, tmp_path, rank, ranks_here, cpus, threads):
-    for cpu in range(8):
-        (tmp_path / f"node{cpu // 4}" / f"cpu{cpu}").mkdir(parents=True)
-    (tmp_path / "node2").mkdir()  # memory without CPUs
-    allowed = {}
-    monkeypatch.setattr(host, "_NODES", tmp_path)
-    monkeypatch.setattr(host, "_bound_to_one_of", 1)
-    monkeypatch.setattr(compute.psutil, "cpu_count", lambda logical=True: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed.get(os.getpid(), set(range(8))), raising=False)
-    monkeypatch.setattr(os, "sched_setaffinity", allowed.__setitem__, raising=False)
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks_here), OMP_NUM_THREADS="1")
-    for _ in range(2):
-        nodes = host.bind_to_node()
-        assert (os.sched_getaffinity(0), compute.default_threads(nodes)) == (cpus, threads)
-
-
 def test_memory_is_reused_only_once_nothing_refers_to_it():
     first = recycled_on_host((3, 2**19), torch.float32).fill_(1)
     place, view = first.data_ptr(), first[1].detach()

@@ -21,7 +21,7 @@ from trl import SFTConfig, SFTTrainer
 from trl.models.activation_offloading import OffloadActivations
 
 import accelerate_kt
-from accelerate_kt.experts import contents, room, settling
+from accelerate_kt.experts import contents, kernel, room, settling
 from accelerate_kt.experts.contents import unread
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.loading import deferring
@@ -365,10 +365,11 @@ def test_one_bar_on_a_machine_counts_its_ranks_matrices(ranks, checkpoint, size,
 
 def rows_received(folder):
     _, model, _ = load_and_prepare(folder, "qwen", "frozen")
-    layer, sizes = hosted_layers(model)[0], []
-    run = layer._run_local
-    layer._run_local = lambda tokens, *rest: sizes.append(len(tokens)) or run(tokens, *rest)
-    layer.forward(torch.ones(3, 64), torch.tensor([[0, 1, 2], [0, 1, 2], [0, 3, 4]]), torch.ones(3, 3))
+    sizes, steps = [], kernel._steps
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel, "_steps", lambda choices, *rest: sizes.append(len(choices)) or steps(choices, *rest))
+        choices = torch.tensor([[0, 1, 2], [0, 1, 2], [0, 3, 4]])
+        hosted_layers(model)[0].forward(torch.ones(3, 64), choices, torch.ones(3, 3))
     return sizes
 
 

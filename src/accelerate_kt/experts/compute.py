@@ -26,6 +26,18 @@ def without_autocast(tokens: torch.Tensor) -> Iterator[None]:
         yield
 
 
+def require_first_order() -> None:
+    """Call it first in a backward pass that autograd cannot differentiate.
+
+    `once_differentiable` is not enough: `torch.autograd.grad` prunes its error, and drops the terms silently.
+    """
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "The expert engine has no second derivatives, so a backward pass through host experts cannot use "
+            "`create_graph=True`, as gradient penalties, Hessian products and `jvp` do. Run that job with KT off."
+        )
+
+
 def compute_type(precision: torch.dtype) -> torch.dtype:
     """Never narrower than `precision`, and wider where the CPU would have to emulate it."""
     if precision == torch.bfloat16 and _has_fast_bf16():

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves, tree_map
 
+from accelerate_kt.experts.compute import require_first_order
 from accelerate_kt.experts.ranks import HostRanks
 
 T = TypeVar("T")
@@ -23,9 +23,9 @@ class Exchange:
 
     def __init__(self, ranks: HostRanks, layer_name: str, tokens_on_device: bool = False) -> None:
         self.ranks = ranks
-        self._token_group = dist.group.WORLD if tokens_on_device else ranks.group
+        self.token_group = dist.group.WORLD if tokens_on_device else ranks.group
         self._layer_name = layer_name
-        self._link = torch.empty(0, device="cpu")
+        self.link = torch.empty(0, device="cpu")
 
     def agree(self, request: T, needs_grad: bool = False) -> list[T]:
         """Every rank's request, once all are known to be at this layer."""
@@ -37,8 +37,8 @@ class Exchange:
                 f"The ranks are out of step: {places}. Experts are split between ranks, so every rank must run the "
                 "same forward passes, in evaluation and generation too."
             )
-        if any(reply[1] for reply in replies) and not self._link.requires_grad:
-            self._link = torch.empty(0, device="cpu", requires_grad=True)
+        if any(reply[1] for reply in replies) and not self.link.requires_grad:
+            self.link = torch.empty(0, device="cpu", requires_grad=True)
         return [reply[2] for reply in replies]
 
     def send(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
@@ -48,29 +48,30 @@ class Exchange:
     def _send(
         self, rows: Tensor, group: Any, sent: Sequence[int], received: Sequence[int], grad_scale: float
     ) -> Tensor:
-        result, self._link = _AllToAll.apply(rows, self._link, group, list(sent), list(received), grad_scale)
+        result, self.link = _AllToAll.apply(rows, self.link, group, list(sent), list(received), grad_scale)
         return result
 
     # FSDP2 averages gradients over ranks, while an expert sums over every rank's tokens. So between these two
     # calls, and only there, gradients are divided by the number of ranks.
     def to_experts(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        return self._send(rows, self._token_group, sent, received, self.ranks.size)
+        return self._send(rows, self.token_group, sent, received, self.ranks.size)
 
     def from_experts(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        return self._send(rows, self._token_group, sent, received, 1 / self.ranks.size)
+        return self._send(rows, self.token_group, sent, received, 1 / self.ranks.size)
 
     def precede(self, values: T) -> T:
         """Make `values` depend on the whole exchange so far, for when they may not use the last rows received."""
-        if not self._link.requires_grad:
+        if not self.link.requires_grad:
             return values
-        return tree_map(lambda leaf: _After.apply(leaf, self._link) if holds_float_tensor(leaf) else leaf, values)
+        return tree_map(lambda leaf: _After.apply(leaf, self.link) if holds_float_tensor(leaf) else leaf, values)
 
 
 def holds_float_tensor(values: Any) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in tree_leaves(values))
 
 
-def _all_to_all(rows: Tensor, group: dist.ProcessGroup, sent: list[int], received: list[int]) -> Tensor:
+def all_to_all(rows: Tensor, group: dist.ProcessGroup | None, sent: list[int], received: list[int]) -> Tensor:
+    """`Exchange.send`, without gradients."""
     result = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
     return result
@@ -82,12 +83,12 @@ class _AllToAll(torch.autograd.Function):
         ctx: Any, rows: Tensor, link: Tensor, group: Any, sent: list[int], received: list[int], grad_scale: float
     ) -> Any:
         ctx.way_back, ctx.grad_scale = (group, received, sent), grad_scale
-        return _all_to_all(rows, group, sent, received), torch.empty_like(link)
+        return all_to_all(rows, group, sent, received), torch.empty_like(link)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, link: Tensor) -> Any:
-        grad_rows = _all_to_all(grad, *ctx.way_back).mul_(ctx.grad_scale) if grad.is_floating_point() else None
+        require_first_order()
+        grad_rows = all_to_all(grad, *ctx.way_back).mul_(ctx.grad_scale) if grad.is_floating_point() else None
         return grad_rows, link, None, None, None, None
 
 

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from accelerate_kt.experts.arithmetic import Activation, Backward, Forward, Grads, Group, Projection
-from accelerate_kt.experts.compute import compute_type, without_autocast
+from accelerate_kt.experts.compute import compute_type, require_first_order, without_autocast
+from accelerate_kt.experts.dispatcher import TokenDispatcher
+from accelerate_kt.experts.replay import save_routed, save_values, saved_routed, saved_values
 from accelerate_kt.experts.retained import Retained
 from accelerate_kt.experts.schedule import Step, schedule
 from accelerate_kt.experts.streaming import Streamer
-from accelerate_kt.formats.matrices import Matrices, Weights
+from accelerate_kt.formats.matrices import Weights
 from accelerate_kt.gemm.grouped import multiply
 from accelerate_kt.host import empty_beside, recycled_on_host
 
@@ -25,6 +27,7 @@ from accelerate_kt.host import empty_beside, recycled_on_host
 class Options(NamedTuple):
     streamer: Streamer | None = None
     retained: Retained | None = None
+    dispatcher: TokenDispatcher | None = None  # if the experts are split between ranks
 
 
 def run_experts(
@@ -36,36 +39,36 @@ def run_experts(
     down: Projection,
     options: Options = Options(),  # noqa: B008
 ) -> Tensor:
-    """For each token, the weighted sum of its chosen experts' outputs. A choice that is not held here adds nothing.
+    """For each token, the weighted sum of its chosen experts' outputs. A choice that no rank holds adds nothing.
 
     Tokens and weights are on the streamer's device, if there is one. All else is on the host.
     """
-    recall = _recall(options, [tokens, choices, weights], [up, down])
-    return _Experts.apply(activation, options.streamer, recall, tokens, choices, weights, *up, *down)
+    _require_untraced()
+    link = None if options.dispatcher is None else options.dispatcher.exchange.link
+    return _Experts.apply(activation, options, _recall(options, [up, down]), link, tokens, choices, weights, *up, *down)
 
 
 def linear(inputs: Tensor, projection: Projection, options: Options) -> Tensor:
     """For an expert that is a module of its own: one matrix, which is streamed if a streamer is given."""
+    _require_untraced()
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    outputs = _Linear.apply(options.streamer, _recall(options, [rows], [projection]), rows, *projection)
+    outputs = _Linear.apply(options.streamer, _recall(options, [projection]), rows, *projection)
     return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype)
 
 
-def _recall(options: Options, inputs: list[Tensor], projections: list[Projection]) -> Callable[..., Any]:
+def _require_untraced() -> None:
+    if torch.jit.is_tracing() or get_proxy_mode() is not None:
+        raise RuntimeError(
+            "Host experts cannot be traced, as `torch.jit.trace` and `torch.export` do: a trace would miss their "
+            "kernel and fix their routing. Use `torch.compile`, or save the model and trace it with KT off."
+        )
+
+
+def _recall(options: Options, projections: list[Projection]) -> Callable[..., Any]:
     if options.retained is None:
-        return lambda ctx, compute: compute()
+        return lambda ctx, inputs, compute: compute()
     small = [tensor for projection in projections for tensor in projection[1:] if tensor is not None]
-    return options.retained.recall_for([*inputs, *small], [projection.weight for projection in projections])
-
-
-def _save(ctx: Any, *values: Any) -> None:
-    """Tensors go through autograd, so that checkpointing can drop them."""
-    ctx.quantised = {index: value for index, value in enumerate(values) if isinstance(value, Matrices)}
-    ctx.save_for_backward(*(None if isinstance(value, Matrices) else value for value in values))
-
-
-def _saved(ctx: Any) -> list[Any]:
-    return [ctx.quantised.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors)]
+    return options.retained.recall_for(small, [projection.weight for projection in projections])
 
 
 def _room_for_grads(held: Sequence[Any], needed: Sequence[bool], busy: set[int]) -> Grads:
@@ -110,16 +113,26 @@ def _sides(steps: list[Step], start: Callable[..., Any], tokens: Tensor, *others
 
 
 class _Experts(torch.autograd.Function):
+    """Dispatch, experts and combine in one node, so that no edge of the graph has a shape that depends on routing."""
+
     @staticmethod
-    def forward(ctx: Any, activation: Activation, streamer: Any, recall: Callable[..., Any], *tensors: Any) -> Any:
-        tokens, choices, weights, *held = tensors
-        ctx.activation, ctx.streamer, ctx.steps = activation, streamer, _steps(choices, held, streamer)
+    def forward(ctx: Any, activation: Activation, options: Options, recall: Callable[..., Any], *tensors: Any) -> Any:
+        (_, tokens, own_choices, weights, *held), (streamer, _, dispatcher) = tensors, options
+        choices = own_choices
+        if dispatcher is not None:
+            tokens, choices, weights = (
+                dispatcher.dispatch(tokens),
+                dispatcher.local_choices,
+                dispatcher.dispatch(weights),
+            )
+        ctx.activation, ctx.streamer, steps = activation, streamer, _steps(choices, held, streamer)
 
         def compute() -> list[Tensor]:
-            sides = _sides(ctx.steps, lambda dtype, t, w: Forward(t, w, activation, dtype), tokens, weights)
+            sides = _sides(steps, lambda dtype, t, w: Forward(t, w, activation, dtype), tokens, weights)
             kept = []
-            for group, is_streamed in ctx.steps:
+            for group, is_streamed in steps:
                 if is_streamed:  # it keeps nothing: to compute again costs the device little, and it is short of memory
+                    assert streamer is not None
                     with streamer.crossing(group, held, tokens.dtype) as there:
                         sides[True].add(there.group, *_projections(there.stacks))
                 else:
@@ -127,40 +140,42 @@ class _Experts(torch.autograd.Function):
             return [_sum([side.result for side in sides.values()], tokens), *kept]
 
         with without_autocast(tokens):
-            result, *kept = recall(ctx, compute)
-        _save(ctx, tokens, weights, *held, *kept)
-        return result.to(tokens.device).detach()  # callers may write to it, which autograd forbids for a view
+            result, *kept = recall(ctx, [tokens, choices, weights], compute)
+        save_routed(ctx, held, own_choices, [tokens, weights, *kept], (steps, dispatcher))
+        result = result.to(tokens.device).detach()  # callers may write to it, which autograd forbids for a view
+        return result if dispatcher is None else dispatcher.combine(result)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        tokens, weights, *rest = _saved(ctx)
-        held, kept, for_tokens, ctx.retained = rest[:8], iter(rest[8:]), ctx.needs_input_grad[3], None
-        grads = _room_for_grads(held, ctx.needs_input_grad[6:], {e for step in ctx.steps for e in step.group.experts})
+        require_first_order()
+        held, (tokens, weights, *kept), (steps, dispatcher) = saved_routed(ctx)
+        ctx.retained = None
+        for_tokens = ctx.needs_input_grad[4] or dispatcher is not None  # another rank's tokens may need it
+        grads = _room_for_grads(held, ctx.needs_input_grad[7:], {e for step in steps for e in step.group.experts})
+        # FSDP2 averages gradients over ranks, while an expert sums over every rank's tokens.
+        ranks = 1 if dispatcher is None else dispatcher.exchange.ranks.size
+        if dispatcher is not None:
+            grad = dispatcher.dispatch(grad).mul_(1 / ranks)
 
         def start(dtype: torch.dtype, tokens: Tensor, weights: Tensor, grad: Tensor) -> Backward:
             return Backward(tokens, weights, ctx.activation, dtype, grad, for_tokens)
 
         with without_autocast(tokens):
-            sides = _sides(ctx.steps, start, tokens, weights, grad)
-            for group, is_streamed in ctx.steps:
+            sides = _sides(steps, start, tokens, weights, grad)
+            for group, is_streamed in steps:
                 if is_streamed:
                     with ctx.streamer.crossing(group, held, tokens.dtype, grads) as there:
                         sides[True].add(there.group, *_projections(there.stacks), there.grads)
                 else:
-                    sides[False].add(group, *_projections(held), grads, next(kept))
+                    sides[False].add(group, *_projections(held), grads, kept.pop(0))
         if True in sides:
             ctx.streamer.collect_grads()
         grad_tokens = _sum([side.grad_tokens for side in sides.values()], tokens) if for_tokens else None
-        return (
-            None,
-            None,
-            None,
-            grad_tokens,
-            None,
-            _sum([side.grad_weights for side in sides.values()], weights),
-            *grads,
-        )
+        grad_weights = _sum([side.grad_weights for side in sides.values()], weights)
+        if dispatcher is not None:
+            grad_tokens, grad_weights = (dispatcher.combine(each).mul_(ranks) for each in (grad_tokens, grad_weights))
+        grad_link = None if dispatcher is None else torch.empty(0, device="cpu")
+        return None, None, None, grad_link, grad_tokens, None, grad_weights, *grads
 
 
 def _all_rows(inputs: Tensor) -> Group:
@@ -180,15 +195,16 @@ class _Linear(torch.autograd.Function):
                 return [Projection(*there.stacks).forward(inputs, group)]
 
         with without_autocast(inputs):
-            (outputs,) = recall(ctx, compute)
-        _save(ctx, inputs, *held)
+            (outputs,) = recall(ctx, [inputs], compute)
+        # As with `nn.Linear`, the caller may overwrite the inputs of a frozen one.
+        save_values(ctx, inputs if any(ctx.needs_input_grad[3:]) else inputs.new_empty(0), *held)
         return outputs.to(inputs.device).detach()  # as in `_Experts`
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (inputs, *held), for_inputs, ctx.retained = _saved(ctx), ctx.needs_input_grad[2], None
-        group, grads = _all_rows(inputs), _room_for_grads(held, ctx.needs_input_grad[3:], {0})
+        require_first_order()
+        (inputs, *held), for_inputs, ctx.retained = saved_values(ctx), ctx.needs_input_grad[2], None
+        group, grads = _all_rows(grad), _room_for_grads(held, ctx.needs_input_grad[3:], {0})
 
         def compute(stacks: Sequence[Any], grads: Grads, dtype: torch.dtype) -> Tensor | None:
             terms = Projection(*stacks).backward(inputs.to(dtype), grad.to(dtype).contiguous(), group, grads)

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accelerate_kt.experts.replay import saving_hooks
 from accelerate_kt.formats.matrices import Weights
+from accelerate_kt.write_tracking import read_address
 
 _WAITING = 8  # passes under reentrant checkpointing, which has no graph yet that could own their results
 _numbers = itertools.count()
@@ -22,7 +24,9 @@ _numbers = itertools.count()
 class _Pass:
     def __init__(self, inputs: Sequence[Tensor], weights: Sequence[Weights]) -> None:
         self.inputs = [tensor.detach().to("cpu", copy=True) for tensor in inputs]
-        self.weights = [(w.data_ptr(), w._version) if isinstance(w, Tensor) else w.values.data_ptr() for w in weights]
+        self.weights = [
+            (read_address(w), w._version) if isinstance(w, Tensor) else read_address(w.values) for w in weights
+        ]
         self.outputs: list[Tensor] = []
         self.number = next(_numbers)
 
@@ -41,19 +45,22 @@ class Retained:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
-    def recall_for(self, inputs: Sequence[Tensor], weights: Sequence[Weights]) -> Callable[..., list[Tensor]]:
-        """Call it outside the autograd function. Inside, `recall(ctx, compute)` then gives what `compute` would."""
+    def recall_for(self, factors: Sequence[Tensor], weights: Sequence[Weights]) -> Callable[..., list[Tensor]]:
+        """Call it outside the autograd function. Inside, `recall(ctx, inputs, compute)` gives what `compute` would.
+
+        `inputs` and `factors` are compared by value, and `weights` by address and version.
+        """
         is_replay = torch._C._current_graph_task_id() != -1
-        has_graph = torch.is_grad_enabled() and _has_saving_hooks()
+        has_graph = torch.is_grad_enabled() and saving_hooks() is not None  # which checkpointing sets
         # Only an autograd function's forward pass, such as reentrant checkpointing's, switches both modes off.
         is_reentrant = not (
             torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
         )
 
-        def recall(ctx: Any, compute: Callable[..., list[Tensor]]) -> list[Tensor]:
+        def recall(ctx: Any, inputs: Sequence[Tensor], compute: Callable[..., list[Tensor]]) -> list[Tensor]:
             if not (is_replay or has_graph or is_reentrant):
                 return compute()
-            this = _Pass(inputs, weights)
+            this = _Pass([*inputs, *factors], weights)
             if is_replay:
                 return self._take(this) or compute()
             result, *others = compute()
@@ -76,9 +83,3 @@ class Retained:
         if found in self._waiting:  # one in a graph goes with its own backward pass
             self._waiting.remove(found)
         return [found.outputs[0].clone(), *(tensor.detach() for tensor in found.outputs[1:])]
-
-
-def _has_saving_hooks() -> bool:
-    """Checkpointing that is not reentrant sets them. Before torch 2.8, that cannot be seen."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is None or top(True) is not None

@@ -11,11 +11,13 @@ from torch.distributed.tensor import DTensor
 from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.compute import precision_of, without_autocast
 from accelerate_kt.experts.contents import local_weights, quantised
+from accelerate_kt.experts.dispatcher import TokenDispatcher
 from accelerate_kt.experts.exchange import Exchange
 from accelerate_kt.experts.formula import DOWN, combine, infer_formula
 from accelerate_kt.experts.kernel import Options, run_experts
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.lora import StackedLora
+from accelerate_kt.experts.replaced_code import guard_forward
 from accelerate_kt.experts.retained import Retained
 from accelerate_kt.experts.shards import local
 from accelerate_kt.experts.streaming import Streamer
@@ -35,7 +37,7 @@ class StackedLayer(ExpertLayer):
             [*(slot.parameter for slot in self._weights), *norm.parameters()],
         )
         self._lora = StackedLora(self, lora_wrappers)
-        self._formula = infer_formula(name, module, up)
+        self.formula = infer_formula(name, module, up)
         self._signature = inspect.signature(module.forward)
         self._retained = Retained()
 
@@ -43,16 +45,16 @@ class StackedLayer(ExpertLayer):
         return self._weights + self._lora.slots()
 
     def take_over(self, lora_wrappers: list[nn.Module]) -> None:
-        self.module.forward = self.forward
+        guard_forward(self)
         self._lora = StackedLora(self, lora_wrappers)
         self._lora.take_over()
 
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
         stacks = [local_weights(getattr(self.module, name).detach()) for name in (self._up, DOWN)]
-        up, down = (self._formula.projection(stack, None) for stack in stacks)
+        up, down = (self.formula.projection(stack, None) for stack in stacks)
         experts = self._trial_size(sum(stack.shape[1:].numel() for stack in stacks))
         choices = torch.arange(experts, device="cpu").expand(tokens, -1)
-        run = functools.partial(run_experts, activation=self._formula.activation_of(self.module), down=down)
+        run = functools.partial(run_experts, activation=self.formula.activation_of(self.module), down=down)
 
         def on(inputs: Tensor, bias: Tensor) -> Tensor:
             weights = inputs.new_ones(choices.shape) / experts
@@ -78,37 +80,24 @@ class StackedLayer(ExpertLayer):
                 f"`{self.name}` got {len(tokens)} tokens with expert indices {tuple(choices.shape)} and routing "
                 f"weights {tuple(weights.shape)}. Pass one weight for each index, and one row of each for each token."
             )
-        run = self._run_local if self.ranks is None else self._run_split
-        inputs = tokens.to(precision_of(tokens)).to(self.token_device)
+        inputs, scales = tokens.to(precision_of(tokens)).to(self.token_device), weights.to(self.token_device)
+        choices, exchange, dispatcher = choices.cpu().long(), None, None
+        needs_grad = torch.is_grad_enabled() and (inputs.requires_grad or scales.requires_grad or self.trains())
+        if self.ranks is not None:
+            exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
+            dispatcher = TokenDispatcher(exchange, choices, self.num_experts, inputs.device, needs_grad)
+        elif needs_grad:  # the kernel keeps these, and the caller may overwrite its own, as in `h += experts(h)`
+            inputs, scales = (new.clone() if new is old else new for new, old in [(inputs, tokens), (scales, weights)])
+        options = Options(self.streamer, self._retained if self.retains else None, dispatcher)
         with without_autocast(inputs):
-            result = run(inputs, choices.cpu().long(), weights.to(self.token_device))
+            up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
+            result = run_experts(inputs, choices, scales, up, self.formula.activation_of(self.module), down, options)
         return result.to(tokens.device).to(tokens.dtype)
-
-    def _run_split(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """A token goes once to each rank that holds any of its experts, and that rank's sum comes back."""
-        assert self.ranks is not None
-        parts = self.ranks.parts(self.num_experts)
-        rows_by_rank = [((choices >= p.start) & (choices < p.stop)).any(1).nonzero().flatten() for p in parts]
-        rows, sent = torch.cat(rows_by_rank), [len(rows) for rows in rows_by_rank]
-        exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
-        needs_grad = tokens.requires_grad or weights.requires_grad or self.trains()
-        received = [counts[self.ranks.rank] for counts in exchange.agree(sent, needs_grad)]
-        choices_here, rows = exchange.send(choices.index_select(0, rows), sent, received), rows.to(tokens.device)
-        tokens_here, weights_here = (
-            exchange.to_experts(tensor.index_select(0, rows), sent, received) for tensor in (tokens, weights)
-        )
-        sums = self._run_local(tokens_here, choices_here - self.local_experts.start, weights_here, exchange)
-        return torch.zeros_like(tokens).index_add(0, rows, exchange.from_experts(sums, received, sent))
-
-    def _run_local(self, tokens: Tensor, choices: Tensor, weights: Tensor, exchange: Exchange | None = None) -> Tensor:
-        up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
-        options = Options(self.streamer, self._retained if self.retains else None)
-        return run_experts(tokens, choices, weights, up, self._formula.activation_of(self.module), down, options)
 
     def _projection(self, name: str, exchange: Exchange | None) -> Projection:
         weight, bias = self.weight_for_pass(Slot(self.module, name)), getattr(self.module, f"{name}_bias", None)
         is_split = isinstance(weight, DTensor) or getattr(quantised(weight), "ranks", None) is not None
         if is_split != (exchange is not None):
             raise RuntimeError(f"`{self.name}.{name}` was replaced after `prepare`. Change the model before `prepare`.")
-        projection = self._formula.projection(local_weights(weight), None if bias is None else local(bias))
-        return self._lora.added_to(projection, name, self._formula.is_transposed, exchange)
+        projection = self.formula.projection(local_weights(weight), None if bias is None else local(bias))
+        return self._lora.added_to(projection, name, self.formula.is_transposed, exchange)

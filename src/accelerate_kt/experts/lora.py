@@ -5,6 +5,7 @@ PEFT stores all experts' factors in two matrices. Expert `e` is `A.view(E, r, in
 
 import functools
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,11 +17,12 @@ from torch.distributed.tensor import DTensor
 from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.exchange import Exchange
 from accelerate_kt.experts.layer import ExpertLayer, Slot
+from accelerate_kt.experts.lora_check import require_same_as_peft
 from accelerate_kt.experts.shards import like_shard, local
 
 
 def is_param_wrapper(module: nn.Module) -> bool:
-    return hasattr(module, "parameter_name") and hasattr(module, "_activate_lora")
+    return "peft" in sys.modules and isinstance(module, sys.modules["peft"].tuners.lora.ParamWrapper)
 
 
 class StackedLora:
@@ -45,6 +47,8 @@ class StackedLora:
 
     def take_over(self) -> None:
         for wrapper in self._wrappers:
+            if "get_delta_weight" not in vars(wrapper):  # else it has been checked
+                require_same_as_peft(self._layer.name, wrapper, self._product)
             wrapper._activate_lora = functools.partial(self._activate, wrapper)
             wrapper.get_delta_weight = functools.partial(self._delta_weight, wrapper)
             self._layer.widen_before_merging(wrapper, [Slot(self._layer.module, wrapper.parameter_name)])
@@ -75,8 +79,12 @@ class StackedLora:
     def _delta_weight(self, wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
         """What a merge adds to the weight. PEFT's own fails on shards that do not end at an expert's edge."""
         ranks, weight = self._layer.ranks, wrapper.get_param()
-        left, right = self._factors(wrapper, adapter, None if ranks is None else Exchange(ranks, self._layer.name))
-        return like_shard((left.float() @ right.float()).to(weight.dtype), weight)
+        product = self._product(wrapper, adapter, None if ranks is None else Exchange(ranks, self._layer.name))
+        return like_shard(product.to(weight.dtype), weight)
+
+    def _product(self, wrapper: Any, adapter: str, exchange: Exchange | None = None) -> Tensor:
+        left, right = self._factors(wrapper, adapter, exchange)
+        return left.float() @ right.float()
 
     def _factors(self, wrapper: Any, adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
         """Two factors of the local experts, whose product has the shape of the stored weight."""
@@ -93,7 +101,7 @@ class StackedLora:
                 "Add every adapter before `prepare`."
             )
         a, b = a.unflatten(0, (len(b), rank)), b * wrapper.scaling[adapter]
-        return (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+        return (b, a) if wrapper._did_swap_in_out_features else (a.mT, b.mT)
 
 
 def _by_expert(b: Tensor, num_experts: int) -> Tensor:

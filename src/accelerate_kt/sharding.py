@@ -1,6 +1,7 @@
 """Sharding a model: host experts between the hosts, and the rest under FSDP2."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,11 +18,14 @@ from accelerate_kt.experts.ranks import HostRanks, host_ranks
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers
 from accelerate_kt.experts.settling import settle
 from accelerate_kt.faults.passes import watch_passes
+from accelerate_kt.fsdp2.direct_reads import average_direct_reads
+from accelerate_kt.fsdp2.gradient_hooks import keeping_gradient_hooks, pass_hooks_to_gathered
 from accelerate_kt.fsdp2.optimizer import SHARDED_BY_PREPARE, following_parameters, has_mixed_kinds
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
 from accelerate_kt.fsdp2.torch_clipping import patch_torch_clipping
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.overriding import overridden
+from accelerate_kt.patching.names import marker
 
 
 def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> nn.Module:
@@ -39,7 +43,11 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
         adopt(accelerator, model)
         settled = {"auto_wrap_policy": None, "activation_checkpointing": False}  # 1.14 would not find the layers
 
-    with following_parameters(model, optimizers), overridden(accelerator.state.fsdp_plugin, **settled):
+    with (
+        keeping_gradient_hooks(model, host_ranks()) if splits else nullcontext(),
+        following_parameters(model, optimizers),
+        overridden(accelerator.state.fsdp_plugin, **settled),
+    ):
         if splits:
             settle(model, host_ranks())
             give_fp32_masters(host_slots(model))  # after the split, so that no rank widens another's experts
@@ -57,7 +65,7 @@ def shard(accelerator: Any, model: nn.Module, optimizers: Sequence[torch.optim.O
         _order_exchanges(model)
         gather_before_saving(model)
     if has_experts or has_mixed_kinds(p for p in model.parameters() if p.requires_grad):
-        patch_torch_clipping()
+        patch_torch_clipping(model)
     return model
 
 
@@ -82,6 +90,8 @@ def _order_exchanges(model: nn.Module) -> None:
 def _behave_as_under_ddp(model: nn.Module) -> None:
     """KT puts scripts on FSDP2 that were not written for it."""
     root = root_unit(model)
+    average_direct_reads(model)
+    pass_hooks_to_gathered(root)
     if hasattr(root, "generate"):
         register_fsdp_forward_method(root, "generate")
     # Otherwise ranks that skip different parameters of one size add up each other's gradients.
@@ -89,7 +99,7 @@ def _behave_as_under_ddp(model: nn.Module) -> None:
         root.set_reduce_scatter_unused_params(True)
     # After a forward pass `parameters()` gives some gathered copies, and the real gradients would pile up.
     sharded = nn.ParameterList(model.parameters())
-    for module in {model, getattr(model, "_orig_mod", model)}:
+    for module in {model, marker(model, "_orig_mod", model)}:
         vars(module)["zero_grad"] = sharded.zero_grad
 
 

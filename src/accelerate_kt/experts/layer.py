@@ -15,6 +15,7 @@ from accelerate_kt.experts.stand_ins import StandIn, make_plain
 from accelerate_kt.experts.storing import Form, name_of
 from accelerate_kt.experts.streaming import Streamer
 from accelerate_kt.formats.matrices import Weights
+from accelerate_kt.patching.names import marker
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _TRIAL_WEIGHTS = 2**27  # enough groups for a streamer to use a buffer twice
@@ -155,7 +156,7 @@ class ExpertLayer(ABC):
         """Running without a tensor, such as a scale, would raise nothing and train the wrong thing."""
         known_ids = {id(parameter) for parameter in known}
         for name, tensor in tensors:
-            if hasattr(tensor, "device_mesh") or getattr(self.module, "_is_expert_parallel", False):
+            if hasattr(tensor, "device_mesh") or marker(self.module, "_is_expert_parallel", False):
                 raise ValueError(
                     f"`{self.name}` is already split between ranks. Load the model without `distributed_config` or "
                     "`tp_plan`, and do not shard it yourself: with KT on, `prepare` splits the experts."

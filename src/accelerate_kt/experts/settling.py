@@ -20,7 +20,7 @@ from accelerate_kt.experts.stand_ins import StandIn, make_plain, stand_in_for
 from accelerate_kt.experts.storing import Form, form_for, name_of, store
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices
-from accelerate_kt.host import local_ranks
+from accelerate_kt.limits import local_ranks
 from accelerate_kt.log import announce
 
 

@@ -18,6 +18,8 @@ from accelerate_kt.fsdp2.rank_local import is_rank_local
 from accelerate_kt.fsdp2.replaced import current
 from accelerate_kt.ranks import Ranks
 
+SUMMED_AT_ONCE = 2**14  # values. On a CPU, torch's fp32 sum of 400M squares is 7% low.
+
 
 def clip_for(
     accelerator: Any, upstream: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float, extras: Any
@@ -97,29 +99,50 @@ def clip_norm(
     extras: Iterable[Tensor] = (),
 ) -> Tensor:
     """Clip by one norm over everything, with each rank's own `extras`, and return it. Collective if there are ranks."""
-    max_norm, norm_type = float(max_norm), float(norm_type)
-    if norm_type <= 0:
+    parameters, extras = as_list(parameters), as_list(extras)
+    total = total_norm(_gradients(parameters), norm_type, ranks, [grad for _, grad in _gradients(extras)])
+    scale_to_norm([*parameters, *extras], max_norm, total)
+    return total.float()
+
+
+@torch.no_grad()
+def total_norm(
+    tensors: Iterable[tuple[Tensor, Tensor]], norm_type: float, ranks: Ranks | None, own: Iterable[Tensor] = ()
+) -> Tensor:
+    """One norm, in fp64 on the host. Each tensor comes after the parameter that is spread over ranks as it is."""
+    if (norm_type := float(norm_type)) <= 0:
         raise ValueError(f"Over parameters of different kinds, `norm_type` must be above 0, not {norm_type}.")
-    gradients, own = _gradients(parameters), _gradients(extras)
-    summed = [(parameter, _summed(grad)) for parameter, grad in gradients]
-    counted = [local(grad) for parameter, grad in summed if _counts_here(parameter, grad, ranks)]
-    counted += [grad for _, grad in own]
+    summed = [(parameter, _summed(grad)) for parameter, grad in tensors]
+    counted = [*(local(grad) for parameter, grad in summed if _counts_here(parameter, grad, ranks)), *own]
     norms = [0.0]
     for device in dict.fromkeys(grad.device for grad in counted):  # one wait for each device
         each = [_norm(grad, norm_type) for grad in counted if grad.device == device and grad.numel()]
         norms += torch.stack(each).cpu().tolist() if each else []
     if ranks is not None:
         norms = [norm for theirs in ranks.share(norms) for norm in theirs]
-    total = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64, device="cpu"), norm_type)
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula; NaN stays NaN
-    if max_norm != math.inf and factor != 1:
-        for _, grad in gradients + own:
+    return torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64, device="cpu"), norm_type)
+
+
+def _norm(values: Tensor, norm_type: float) -> Tensor:
+    norm = functools.partial(torch.linalg.vector_norm, ord=norm_type)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    if not values.is_cpu or values.numel() <= SUMMED_AT_ONCE:  # a GPU sums in a tree
+        return norm(values, dtype=dtype).float()
+    flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)  # without a copy
+    whole_rows, rest = flat.tensor_split([len(flat) - len(flat) % SUMMED_AT_ONCE])
+    parts = [
+        norm(rows, dim=1, dtype=dtype) for rows in (whole_rows.view(-1, SUMMED_AT_ONCE), rest[None]) if rows.numel()
+    ]
+    return norm(torch.cat(parts).double()).float()
+
+
+@torch.no_grad()
+def scale_to_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, total: Tensor) -> None:
+    """Scale down gradients whose norm is `total`, if that is above `max_norm`."""
+    factor = (float(max_norm) / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula; NaN stays NaN
+    if float(max_norm) != math.inf and factor != 1:
+        for _, grad in _gradients(parameters):
             local(grad).mul_(factor)
-    return total.float()
-
-
-def _norm(grad: Tensor, norm_type: float) -> Tensor:
-    return torch.linalg.vector_norm(grad, norm_type, dtype=torch.promote_types(grad.dtype, torch.float32)).float()
 
 
 @torch.no_grad()

@@ -14,6 +14,10 @@ _MARK = "_kt_replica"
 _BUCKET_BYTES = 2**26
 
 
+def mark_replica(parameter: Tensor) -> None:
+    setattr(parameter, _MARK, True)
+
+
 def is_replica(parameter: Tensor) -> bool:
     return hasattr(parameter, _MARK)
 
@@ -30,7 +34,7 @@ class GradientAverage:
         vars(syncing)["set_requires_gradient_sync"] = self._set_sync
         root.register_forward_hook(self._watch_output)
         for parameter in self._parameters:
-            setattr(parameter, _MARK, True)
+            mark_replica(parameter)
             if parameter.requires_grad:  # for losses that do not come through the root's output
                 parameter.register_post_accumulate_grad_hook(self._queue)
 

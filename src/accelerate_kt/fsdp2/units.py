@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from accelerate_kt.patching.names import marker
+
 
 def root_unit(model: nn.Module) -> Any:
     """Or None. Of a compiled model it is the wrapper or the model inside, whichever was sharded."""
-    return next((each for each in (model, getattr(model, "_orig_mod", None)) if isinstance(each, FSDPModule)), None)
+    return next((each for each in (model, marker(model, "_orig_mod")) if isinstance(each, FSDPModule)), None)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -28,6 +30,6 @@ def managed_parameters(model: nn.Module) -> Iterator[Any]:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             state: Any = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in filter(None, groups):
+            groups = marker(state, "_fsdp_param_groups")
+            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
                 yield from group.fsdp_params

@@ -23,7 +23,7 @@ from accelerate_kt.experts.settling import settle
 from accelerate_kt.experts.stand_ins import StandIn
 from accelerate_kt.experts.storing import chosen_form, form_for
 from accelerate_kt.formats.format import Published
-from accelerate_kt.host import local_ranks
+from accelerate_kt.limits import local_ranks
 from accelerate_kt.loading.layout import Layout
 from accelerate_kt.loading.shards import open_shards
 from accelerate_kt.loading.sources import FileSource

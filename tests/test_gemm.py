@@ -1,9 +1,11 @@
 """Seeded properties of the grouped products, compiled and in torch, against fp64."""
 
+import ctypes
 import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,6 +179,24 @@ def test_without_a_compiler_torch_computes_and_the_user_is_told_once(tmp_path):
     code = "[check_products(seed, torch.float32) for seed in range(7)]"
     said = in_a_process(code, CXX="no-such-compiler", XDG_CACHE_HOME=str(tmp_path)).stderr.decode()
     assert said.count("could not be built") == said.count("no-such-compiler") == bool(build.library())
+
+
+@pytest.mark.commands
+@pytest.mark.parametrize(
+    "damage",
+    [lambda code: b"", lambda code: code[: len(code) // 2], lambda code: bytes(len(code))],
+    ids=["empty", "truncated", "zeroed"],
+)
+def test_a_damaged_library_in_the_cache_is_built_again(tmp_path, monkeypatch, damage):
+    (tmp_path / "grouped.cpp").write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(build, "_FOLDER", tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    command = ["c++", "-shared", "-fPIC"]
+    file = Path(build._built(command))
+    first = file.stat().st_ino
+    assert Path(build._built(command)).stat().st_ino == first
+    file.write_bytes(damage(file.read_bytes()))
+    assert ctypes.CDLL(build._built(command)).answer() == 42
 
 
 @pytest.mark.parametrize(("name", "error"), [("int8", 0.008), ("int4", 0.095)])

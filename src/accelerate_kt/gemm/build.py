@@ -16,6 +16,7 @@ import torch
 from accelerate_kt.log import announce
 
 _FOLDER = Path(__file__).parent
+_DIGEST = hashlib.sha256().digest_size
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # It links to the OpenMP library that torch has loaded, so the two share their threads.
@@ -56,10 +57,21 @@ def _built(command: list[str]) -> str:
     sources = [file.read_bytes() for file in sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])]
     key = hashlib.sha256(repr((command, sources, platform.libc_ver())).encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "accelerate-kt"
-    if not (file := cache / f"grouped-{key}.so").exists():
+    if not _is_whole(file := cache / f"grouped-{key}.so"):
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:  # ranks may build at once, and any may be killed
             draft = Path(folder) / file.name
             subprocess.run([*command, _FOLDER / "grouped.cpp", "-o", draft], check=True, capture_output=True, text=True)
+            code = draft.read_bytes()
+            draft.write_bytes(code + hashlib.sha256(code).digest())  # the loader ignores what follows a library
             draft.replace(file)
     return str(file)
+
+
+def _is_whole(file: Path) -> bool:
+    """Whether a cached library ends with its own checksum. One that a crash or a full disk cut short kills its user."""
+    try:
+        content = file.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_DIGEST]).digest() == content[-_DIGEST:]

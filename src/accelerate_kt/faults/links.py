@@ -2,36 +2,64 @@
 
 import os
 import secrets
+import selectors
 import socket
+import time
 from contextlib import suppress
+from typing import cast
 
 import psutil
 
 from accelerate_kt.ranks import Ranks
 
 _CONNECTING = 120  # seconds, from when every rank is known to be here
-_GREETING = 30
+_REMEDY = (
+    "Ranks must be able to connect to each other on any port. Set GLOO_SOCKET_IFNAME to their network's interface."
+)
+_TOKEN = 16  # bytes with which a rank introduces itself
 
 
 def connect(ranks: Ranks) -> dict[int, socket.socket]:
-    """Collective."""
+    """Collective. Returns a connection to each other rank."""
     with _listener() as listener:
-        listener.settimeout(_CONNECTING)
-        offers = ranks.share((listener.getsockname()[:2], secrets.token_bytes(16)))
+        offers = ranks.share((listener.getsockname()[:2], secrets.token_bytes(_TOKEN)))
         links = {rank: _dial(rank, offers[rank][0]) for rank in range(ranks.rank)}
         for link in links.values():
             link.sendall(offers[ranks.rank][1])
-        expected = {offers[rank][1]: rank for rank in range(ranks.rank + 1, ranks.size)}
-        while expected:
-            link, _ = listener.accept()
-            link.settimeout(_GREETING)
-            rank = None
-            with suppress(OSError):  # a stranger, such as a port scanner
-                rank = expected.pop(link.recv(16, socket.MSG_WAITALL), None)
-            if rank is None:
-                link.close()
-            else:
-                links[rank] = link
+        return links | _accept(listener, {offers[rank][1]: rank for rank in range(ranks.rank + 1, ranks.size)})
+
+
+def _accept(listener: socket.socket, expected: dict[bytes, int]) -> dict[int, socket.socket]:
+    """Listen to all callers at once, so that one that says nothing, such as a port scanner, delays nobody."""
+    links: dict[int, socket.socket] = {}
+    heard: dict[socket.socket, bytes] = {}
+    deadline = time.monotonic() + _CONNECTING
+    listener.setblocking(False)
+    with selectors.DefaultSelector() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        while absent := sorted(set(expected.values()) - set(links)):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            for key, _ in selector.select(left):
+                if key.fileobj is listener:
+                    with suppress(BlockingIOError, ConnectionError):  # it has hung up already
+                        heard[caller := listener.accept()[0]] = b""
+                        selector.register(caller, selectors.EVENT_READ)
+                    continue
+                caller, part = cast(socket.socket, key.fileobj), b""
+                with suppress(OSError):
+                    part = caller.recv(_TOKEN - len(heard[caller]))
+                heard[caller] += part
+                if not part or len(heard[caller]) == _TOKEN:
+                    selector.unregister(caller)
+                    if (token := heard.pop(caller)) in expected:
+                        links[expected[token]] = caller
+                    else:
+                        caller.close()
+    for stranger in heard:
+        stranger.close()
+    if absent:
+        raise ConnectionError(f"Rank {absent[0]} has not connected within {_CONNECTING} s. {_REMEDY}")
     return links
 
 
@@ -39,10 +67,8 @@ def _dial(rank: int, address: tuple[str, int]) -> socket.socket:
     try:
         return socket.create_connection(address, _CONNECTING)
     except OSError as error:
-        raise ConnectionError(
-            f"Cannot reach rank {rank} at {address[0]}, port {address[1]}: {error}. Ranks must be able to connect to "
-            "each other on any port. Set GLOO_SOCKET_IFNAME to the interface of their network."
-        ) from error
+        place = f"{address[0]}, port {address[1]}"
+        raise ConnectionError(f"Cannot reach rank {rank} at {place}: {error}. {_REMEDY}") from error
 
 
 def _listener() -> socket.socket:

@@ -1,8 +1,12 @@
-"""Reads a JSONL file of conversations and turns it into batches. Only the last answer of each is learned."""
+"""Reads a file of conversations and turns it into batches. Only the last answer of each is learned."""
 
+import csv
 import difflib
+import io
 import json
 import re
+import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -13,36 +17,90 @@ DEFAULT_DATA = Path(__file__).parent / "data" / "home_commands.jsonl"
 EXPERT_WEIGHTS = ["experts.gate_up_proj", "experts.down_proj"]
 IGNORED = -100
 ROLES = ("system", "developer", "user", "assistant", "tool")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# Each layout's keys for the question and the answer, or for the whole conversation.
+LAYOUTS = (
+    ("messages",),
+    ("conversations",),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+)
 FORMS = (
     'Write each line as {"prompt": "...", "completion": "..."}, or as '
-    '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}.'
+    '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}. '
+    "Alpaca's and ShareGPT's keys work too."
 )
 _GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined keep a byte order mark between them
 
 
 def read_conversations(path):
-    """From one JSON object after another, or from a JSON list of them."""
+    """Return each example's messages, from JSON, JSON lines, CSV, TSV or Parquet."""
+    read = {".csv": _table_rows, ".tsv": _table_rows, ".parquet": _parquet_rows}.get(
+        Path(path).suffix.lower(), _json_rows
+    )
+    conversations, unused = [], {}
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        for place, row in read(Path(path).expanduser()):
+            try:
+                messages, rest = _messages(row)
+            except ValueError as error:
+                raise SystemExit(f"{path}, {place}: {error}. {FORMS}") from None
+            conversations.append(messages)
+            unused |= rest
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SystemExit(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except OSError as error:
-        raise SystemExit(f"Cannot read {path}: {error.strerror}. Give the path of a JSONL file.") from None
-    text = re.sub(r"(?s)\A(\s*)\[(\s*(?:\{.*)?)\]\s*\Z", r"\1 \2", text)  # a list, without its brackets
-    # A bare number is the text that it looks like, and so is a tab inside quotes.
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=str, parse_float=str, strict=False)
-    conversations, end = [], 0
-    while (start := _GAP.match(text, end).end()) < len(text):
-        try:
-            row, end = decoder.raw_decode(text, start)
-            conversations.append(_messages(row))
-        except ValueError as error:
-            line = text.count("\n", 0, start) + 1
-            raise SystemExit(f"{path}, line {line}: {error}. {FORMS}") from None
+        raise SystemExit(f"Cannot read {path}: {error.strerror or error}. Give a JSONL, CSV or Parquet file.") from None
     if not conversations:
         raise SystemExit(f"{path} holds no examples. {FORMS}")
+    if unused:
+        print(f"{path}: the model does not see {', '.join(f'`{key}`' for key in unused)}.", file=sys.stderr)
     return conversations
+
+
+def _json_rows(path):
+    """One JSON object after another, or a JSON list of them."""
+    text = re.sub(
+        r"(?s)\A(\s*)\[(\s*(?:\{.*)?)\]\s*\Z", r"\1 \2", path.read_text("utf-8-sig")
+    )  # without a list's brackets
+    # A bare number is the text that it looks like, and so is a tab inside quotes.
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=str, parse_float=str, strict=False)
+    line, counted, end = 1, 0, 0
+    while (start := _GAP.match(text, end).end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            row, end = decoder.raw_decode(text, start)
+        except ValueError as error:
+            raise SystemExit(f"{path}, line {line}: {error}. {FORMS}") from None
+        yield f"line {line}", row
+
+
+def _table_rows(path):
+    """Every cell stays text. `datasets` would guess types, and turn an answer such as 007 or None into another."""
+    text = path.read_text("utf-8-sig")
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    dialect = csv.excel_tab if path.suffix.lower() == ".tsv" else csv.excel
+    reader = csv.DictReader(io.StringIO(text), dialect=dialect, strict=True)
+    try:
+        for row in reader:
+            if None in row or len(row) < len(reader.fieldnames):
+                raise csv.Error("there are more cells than distinct column names")
+            yield f"line {reader.line_num}", {name.strip(): cell for name, cell in row.items()}
+    except csv.Error as error:
+        raise SystemExit(f"{path}, line {reader.reader.line_num}: {error}. Put each cell in double quotes.") from None
+
+
+def _parquet_rows(path):
+    from datasets import Dataset
+
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            rows = Dataset.from_parquet(str(path), cache_dir=cache, keep_in_memory=True)
+        except ValueError as error:
+            raise SystemExit(f"Cannot read {path}: {error}") from None
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _without_repeats(pairs):
@@ -54,32 +112,65 @@ def _without_repeats(pairs):
 
 
 def _messages(row):
+    """Return a row's messages, and what else it holds."""
     if not isinstance(row, dict):
         raise ValueError("this is not a JSON object")
-    match row:
-        case {"prompt": str(prompt), "completion": str(completion)}:
-            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-        case {"messages": list(messages)}:
+    layouts = [keys for keys in LAYOUTS if all(key in row for key in keys)]
+    if not layouts:
+        raise _lacking(row, ("prompt", "completion", "messages", "instruction", "output", "conversations"))
+    keys = next((keys for keys in layouts if all(row[key] for key in keys)), layouts[0])  # a table has every column
+    rest = {key: value for key, value in row.items() if key not in keys and value not in (None, "", [])}
+    match [row[key] for key in keys]:
+        case [list(messages)]:
             pass
-        case {"prompt": list(prompt), "completion": list(completion)}:
-            messages = prompt + completion
-        case {"messages": _}:
-            raise ValueError("`messages` must be a list")
-        case {"prompt": _, "completion": _}:
-            raise ValueError("`prompt` and `completion` must both be text, or both be lists of messages")
+        case [str(question), str(answer)]:
+            details = [_text(rest, key) for key in ("input", "context") if key in rest]
+            turns = [*_history(rest), ("\n\n".join(filter(None, [question, *details])), answer)]
+            messages = [
+                {"role": role, "content": text}
+                for turn in turns
+                for role, text in zip(("user", "assistant"), turn, strict=True)
+            ]
+        case [list(question), list(answer)]:
+            messages = question + answer
+        case [_]:
+            raise ValueError(f"`{keys[0]}` must be a list")
         case _:
-            raise _lacking(row, ("prompt", "completion", "messages"))
+            raise ValueError(f"`{keys[0]}` and `{keys[1]}` must both be text, or both be lists of messages")
     messages = [_message(message) for message in messages]
     has_question = any(message["content"].strip() for message in messages[:-1])
     if not has_question or messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip():
         raise ValueError("no question followed by an answer")
-    return messages
+    for key in (key for key in ("system", "system_prompt") if key in rest):
+        system = {"role": "system", "content": _text(rest, key)}
+        if messages[0]["role"] != "system":
+            messages.insert(0, system)
+        elif messages[0]["content"] != system["content"]:
+            raise ValueError(f"`{key}` differs from the system message")
+    if misplaced := [key for key in ("input", "context", "history", "tools") if key in rest]:
+        raise ValueError(f"`{misplaced[0]}` would not reach the model. Write it into the messages")
+    return messages, rest
+
+
+def _text(rest, key):
+    if not isinstance(text := rest.pop(key), str):
+        raise ValueError(f"`{key}` is {text!r}, but must be text")
+    return text
+
+
+def _history(rest):
+    turns = rest.pop("history", [])
+    if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise ValueError("`history` must be a list of [question, answer] pairs")
+    return turns
 
 
 def _message(message):
     match message:
+        case {"from": role, "value": content}:
+            return _message({"role": SHAREGPT_ROLES.get(str(role).strip().lower(), role), "content": content})
         case {"role": role, "content": str()} if str(role).strip().lower() in ROLES:
-            return message | {"role": role.strip().lower()}
+            return {key: value for key, value in message.items() if value is not None} | {"role": role.strip().lower()}
         case {"role": role, "content": str()}:  # a chat template may drop such a message without a word
             raise ValueError(f"`role` is {role!r}, but must be one of {', '.join(ROLES)}")
         case {"role": _, "content": content}:

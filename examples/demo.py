@@ -28,7 +28,7 @@ MOST_HELD_OUT = 12
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--data", default=DEFAULT_DATA, help="JSONL with `prompt` and `completion`, or `messages`")
+    parser.add_argument("--data", default=DEFAULT_DATA, help="JSON, CSV or Parquet: chat, Alpaca or ShareGPT")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a MoE with a chat template")
     parser.add_argument("--output", default="output/demo-adapter", help="where the adapter is saved")
     parser.add_argument("--steps", type=int, default=12, help="optimizer steps")

@@ -1,6 +1,7 @@
 """The examples, started as their docstrings say, on a tiny model."""
 
 import ast
+import csv
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -153,6 +155,73 @@ def test_ordinary_data_files(tmp_path, text):
     assert read_conversations(tmp_path / "data.jsonl") == [MESSAGES]
 
 
+def turns(*texts, system=None):
+    messages = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + messages
+
+
+def write_rows(file, rows):
+    if file.suffix == ".parquet":
+        Dataset.from_list(rows).to_parquet(file)
+    elif file.suffix == ".jsonl":
+        file.write_text("\n".join(map(json.dumps, rows)))
+    else:
+        with open(file, "w", newline="", encoding="utf-8-sig") as table:
+            writer = csv.DictWriter(table, list(rows[0]), delimiter="\t" if file.suffix == ".tsv" else ",")
+            writer.writeheader()
+            writer.writerows(rows)
+    return file
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".tsv", ".parquet"])
+@pytest.mark.parametrize(
+    "keys",
+    [("prompt", "input", "completion"), ("instruction", "input", "output"), ("instruction", "context", "response")],
+)
+def test_every_part_of_a_question_reaches_the_model(tmp_path, capsys, keys, suffix):
+    rows = [("Be brief.", "Add", '1,\n"2"', "007"), ("", "Name it", "", "None")]
+    file = write_rows(tmp_path / f"data{suffix}", [dict(zip(("system", *keys), row, strict=True)) for row in rows])
+    assert read_conversations(file) == [turns('Add\n\n1,\n"2"', "007", system="Be brief."), turns("Name it", "None")]
+    assert "does not see" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "s", "messages": turns(*"abcd")},
+        {"system": "s", "messages": turns(*"abcd", system="s")},
+        {"system": "s", "instruction": "c", "output": "d", "history": [["a", "b"]]},
+        {
+            "conversations": [
+                {"from": role, "value": text}
+                for role, text in zip(["system", *["human", "gpt"] * 2], "sabcd", strict=True)
+            ]
+        },
+    ],
+)
+def test_layouts_with_several_turns(tmp_path, capsys, row, suffix):
+    assert read_conversations(write_rows(tmp_path / f"data{suffix}", [row | {"id": "1"}])) == [
+        turns(*"abcd", system="s")
+    ]
+    assert "the model does not see `id`." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("data.csv", "prompt,completion\na,b\nc,d,e", "line 3: there are more cells"),
+        ("data.csv", 'prompt,completion\na,"b\nc,d', "line 3: unexpected end of data"),
+        ("data.csv", "prompt,completion\na", "line 2: .*must both be text"),
+        ("data.parquet", "prompt", "Cannot read"),
+    ],
+)
+def test_a_bad_table_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        read_conversations(tmp_path / name)
+
+
 def test_a_bare_number_is_its_text(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"prompt": "a\tb", "completion": 1.50}')
     assert [message["content"] for message in read_conversations(tmp_path / "data.jsonl")[0]] == ["a\tb", "1.50"]
@@ -170,6 +239,8 @@ def test_a_bare_number_is_its_text(tmp_path):
         ('{"prompt": "a", "completion": null}', "must both be text"),
         ('{"messages": [{"role": "human", "content": "a"}]}', "`role` is 'human', but must be one of system"),
         ('{"messages": [{"role": "user", "contents": "a"}]}', "meant as `content`"),
+        (json.dumps({"messages": MESSAGES, "input": "a"}), "`input` would not reach the model"),
+        (json.dumps({"messages": turns("a", "b", system="c"), "system": "d"}), "`system` differs"),
         (json.dumps({"messages": MESSAGES[::-1]}), "no question followed by an answer"),
     ],
 )

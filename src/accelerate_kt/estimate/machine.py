@@ -6,7 +6,7 @@ import torch
 
 from accelerate_kt.estimate.memory import Estimate, Job
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
-from accelerate_kt.host import host_memory
+from accelerate_kt.limits import host_memory
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from accelerate_kt.experts.storing import Form, bytes_per_weight
-from accelerate_kt.host import host_memory
+from accelerate_kt.limits import host_memory
 from accelerate_kt.log import announce
 
 Forms = dict[nn.Parameter, Form]

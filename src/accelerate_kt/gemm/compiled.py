@@ -14,6 +14,7 @@ from accelerate_kt.formats.matrices import Matrices, Weights
 from accelerate_kt.gemm.build import has_bf16, library
 from accelerate_kt.gemm.rows import Picked, Rows, Total, source_of
 from accelerate_kt.host import empty_on_host
+from accelerate_kt.write_tracking import read_address
 
 _ELEMENTS = (torch.float32, torch.bfloat16, torch.float16, "int8", "fp8", "int4", "fp4", torch.uint8)
 _LANES = 16  # the most values that it decodes with one scale
@@ -131,11 +132,23 @@ def _rows(rows: Rows, dtype: torch.dtype, counts: Sequence[int]) -> list[int]:
 def _stack(stack: Weights) -> list[int]:
     """The fields of `Stack`, in decode.h."""
     if isinstance(stack, Tensor):
-        return [stack.data_ptr(), 0, _ELEMENTS.index(stack.dtype), 0, *stack.shape[1:], *_strides(stack), 0, 0, 1, 1, 0]
+        return [
+            read_address(stack),
+            0,
+            _ELEMENTS.index(stack.dtype),
+            0,
+            *stack.shape[1:],
+            *_strides(stack),
+            0,
+            0,
+            1,
+            1,
+            0,
+        ]
     values, scales = stack.values, stack.scales
     elements = _ELEMENTS.index(stack.format.element), _ELEMENTS.index(scales.dtype)
     sizes = values.shape[1], stack.columns, *_strides(values), *_strides(scales), stack.height, stack.width
-    return [values.data_ptr(), scales.data_ptr(), *elements, *sizes, 0]
+    return [read_address(values), read_address(scales), *elements, *sizes, 0]
 
 
 def _strides(stack: Tensor) -> list[int]:

@@ -16,6 +16,7 @@ def library(monkeypatch):
 
     module, user = ModuleType("library"), ModuleType("library.user")
     module.greet = user.hello = greet
+    module.__version__ = "2.0.dev1"
     monkeypatch.setitem(sys.modules, "library", module)
     monkeypatch.setitem(sys.modules, "library.user", user)
     return module
@@ -36,11 +37,35 @@ def test_a_wrapper_keeps_upstreams_interface_and_reaches_aliases(library):
     assert library.greet.__doc__ == "Upstream's words."
 
 
-def test_one_missing_target_applies_nothing(library):
+@pytest.mark.parametrize(
+    ("owner", "name"), [("library", "renamed"), ("library:Renamed", "greet"), ("library.moved", "greet")]
+)
+def test_one_missing_target_applies_nothing_and_names_the_release(library, owner, name):
     original = library.greet
-    with pytest.raises(ImportError, match=r"library\.renamed"):
-        apply([shouting(library, "greet"), shouting(library, "renamed")], aliases_in="library")
+    with pytest.raises(ImportError, match=rf"shouting with library 2\.0\.dev1, .* {owner.replace(':', '.')}\.{name}"):
+        apply([shouting(library, "greet"), shouting(owner, name)], aliases_in="library", feature="shouting")
     assert library.greet is original
+
+
+def test_only_a_release_from_before_a_target_may_lack_it(library):
+    apply([around(library, "later", why="", until="", since="2.1")(print)], aliases_in="library")
+    with pytest.raises(ImportError, match=r"library\.later"):
+        apply([around(library, "later", why="", until="", since="2.0")(print)], aliases_in="library")
+
+
+def test_whatever_else_is_among_the_modules_is_left_alone(library, monkeypatch):
+    class Proxy:  # as a cffi library is, such as the one that `import cryptography` adds
+        __slots__, __class__ = (), ModuleType
+
+    class Lazy(ModuleType):
+        @property
+        def __dict__(self):
+            raise AssertionError("woken")
+
+    for name, entry in {"proxy": Proxy(), "lazy": Lazy("lazy"), "blocked": None}.items():
+        monkeypatch.setitem(sys.modules, f"library.{name}", entry)
+    apply([shouting(library, "greet")], aliases_in="")
+    assert sys.modules["library.user"].hello("a", loud=True) == "A!"
 
 
 def test_one_target_that_cannot_be_wrapped_applies_nothing(library):

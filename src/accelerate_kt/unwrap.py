@@ -8,11 +8,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+
+from accelerate_kt.patching.names import marker, require
+from accelerate_kt.patching.record import Feature
 
 _PARALLEL_CLASSES = (
     "torch.nn.parallel.DistributedDataParallel",
@@ -31,14 +34,15 @@ def unwrap_top(upstream: Callable[..., nn.Module], model: nn.Module, keep_fp32: 
 
 
 def unwrap_everywhere(model: nn.Module, keep_fp32: bool, keep_compile: bool) -> nn.Module:
+    require(Feature.UNWRAPPING)
     graph = _Graph(model, keep_compile)
     changed = graph.with_ancestors(
         [
             key
             for key, module in graph.modules.items()
             if key in graph.wrapped
-            or (not keep_fp32 and "_original_forward" in vars(module))
-            or (not keep_compile and vars(module).get("_compiled_call_impl") is not None)
+            or (not keep_fp32 and _has_own(module, "_original_forward"))
+            or (not keep_compile and marker(module, "_compiled_call_impl") is not None)
         ]
     )
     # All copies exist before any is linked to its children, since a child may refer back to its parent.
@@ -109,13 +113,18 @@ class _Graph:
 
     def _inside_wrapper(self, module: Any) -> nn.Module | None:
         # `compile_regions` returns a compiled copy of the tree, which names the original `_orig_mod` too.
-        if not self._keep_compile and (_is_compiled(module) or "_orig_mod" in vars(module)):
+        if not self._keep_compile and (_is_compiled(module) or _has_own(module, "_orig_mod")):
             return module._orig_mod
         if issubclass(type(module), self._parallel_classes):
             return module.module
         if _is_shell(module) and id(module.module) not in self._path:  # a reference to an ancestor wraps nothing
             return module.module
         return None
+
+
+def _has_own(module: nn.Module, name: str) -> bool:
+    """Not `hasattr`, which a wrapper answers for the module inside it."""
+    return marker(SimpleNamespace(**vars(module)), name) is not None
 
 
 def _is_shell(module: nn.Module) -> bool:

@@ -18,6 +18,7 @@ from accelerate_kt.context_parallel.attention import attention_replaced
 from accelerate_kt.context_parallel.losses import whole_sequence_losses
 from accelerate_kt.context_parallel.split import Buffer, Split, activated, raise_first
 from accelerate_kt.context_parallel.trial import require_tokenwise
+from accelerate_kt.patching.names import marker
 from accelerate_kt.ranks import Ranks
 
 _tried: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -65,7 +66,7 @@ def split_buffers(
     with ExitStack() as stack:
         places, ring = torch.arange(filled, device=device), None
         if uses_ring(device):
-            if not hasattr(accelerator, "_cp_context"):  # the model came through `prepare_model`
+            if marker(accelerator, "_cp_context") is None:  # the model came through `prepare_model`
                 accelerator._prepare_cp()
             # torch cuts the list of places, and so says which tokens its ring expects here.
             places = places[None].clone()

@@ -59,7 +59,8 @@ def validate_with_fsdp2(validate: Callable[[Namespace], Any], args: Namespace) -
         args.use_parallelism_config = False
     result = validate(args)
     args = result[0]
-    if int(args.parallelism_config_cp_size) < 2:
+    size = args.parallelism_config_cp_size
+    if not isinstance(size, int) or size < 2:  # a launch file may hold anything
         return result
     args.use_parallelism_config = True
     if args.use_deepspeed or args.use_megatron_lm or args.tpu:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from accelerate_kt.patching.names import marker
+
 
 def transformers_models(model: nn.Module) -> list[Any]:
     """The parts that take tokens by Transformers' conventions, outermost first."""
@@ -21,8 +23,8 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def core_of(model: Any) -> Any:
-    model = getattr(model, "_orig_mod", model)
-    return getattr(model.get_base_model(), "_orig_mod", model.get_base_model()) if is_adapted(model) else model
+    model = marker(model, "_orig_mod", model)
+    return marker(model.get_base_model(), "_orig_mod", model.get_base_model()) if is_adapted(model) else model
 
 
 def is_from_transformers(model: nn.Module) -> bool:
@@ -38,7 +40,7 @@ def parameters_of(model: nn.Module) -> dict[str, inspect.Parameter]:
 def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call, without those that are None."""
     names = list(parameters_of(model))
-    outer = list(inspect.signature(type(getattr(model, "_orig_mod", model)).forward).parameters)[1:]
+    outer = list(inspect.signature(type(marker(model, "_orig_mod", model)).forward).parameters)[1:]
     named = dict(zip(outer if outer[:1] == names[:1] else names, args, strict=False)) | kwargs  # PEFT's order differs
     return {name: value for name, value in named.items() if value is not None}
 
@@ -60,7 +62,7 @@ def _obstacle(model: Any) -> str | None:
     for limit in ("index_topk",) if layer_types else ("index_topk", "sliding_window", "attention_chunk_size"):
         if getattr(config, limit, None):
             return f"its `{limit}` limits which tokens see each other. {remedy}"
-    if model.config.is_encoder_decoder or not getattr(model, "_supports_context_parallel", True):
+    if model.config.is_encoder_decoder or not marker(model, "_supports_context_parallel", True):
         return f"tokens meet outside self-attention. {remedy}"
     if config._attn_implementation != "sdpa":
         return (

@@ -12,6 +12,8 @@ from accelerate_kt.estimate.report import report
 from accelerate_kt.estimate.shape import shape_of
 from accelerate_kt.estimate.source import build, read_config
 from accelerate_kt.formats.choice import ENCODABLE
+from accelerate_kt.patching.names import require
+from accelerate_kt.patching.record import Feature
 
 _COUNTS = {
     "ranks": "processes, over all machines",
@@ -88,8 +90,10 @@ def main(arguments: list[str]) -> int:
     try:
         if importlib.util.find_spec("transformers") is None:
             raise ValueError("It needs Transformers. Install accelerate-kt with its `transformers` extra.")
+        importlib.import_module("transformers")
+        require(Feature.ESTIMATE)
         shape = shape_of(build(read_config(name)))
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         print(f"accelerate-kt estimate: {error}", file=sys.stderr)
         return 1
     options["dtype"] = options["dtype"] or next((key for key in DTYPES if DTYPES[key] == shape.saved_as), "fp32")

@@ -19,11 +19,14 @@ from typing import Any
 import torch.distributed as dist
 
 from accelerate_kt.config.keys import TIMEOUT
+from accelerate_kt.cores import meet_neighbours
 from accelerate_kt.faults.frames import account_of, collective_at, is_cut_off
 from accelerate_kt.faults.links import connect
 from accelerate_kt.faults.patience import gate
 from accelerate_kt.faults.status import BEAT
+from accelerate_kt.patching.names import require
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.record import Feature
 
 
 class Watch:
@@ -78,7 +81,7 @@ class Watch:
 
         sys.excepthook = report_error
         atexit.register(self._leave)
-        apply(patches_in(sys.modules[__name__]), aliases_in="os")
+        apply(patches_in(sys.modules[__name__]), aliases_in="os", feature=Feature.WATCHDOG)
         faulthandler.register(signal.SIGTERM, self._line.fileno(), all_threads=False, chain=True)
         if not faulthandler.is_enabled():
             faulthandler.enable(self._line.fileno(), all_threads=False)
@@ -107,7 +110,9 @@ def start_watch() -> Watch | None:
     """Collective on its first call, if there are several ranks. The watch lasts as long as the process."""
     global _watch
     if _watch is None and dist.is_initialized() and dist.get_world_size() > 1 and os.name == "posix":
+        require(Feature.WATCHDOG)
         _watch = Watch()
+        meet_neighbours(gate())
     return _watch
 
 

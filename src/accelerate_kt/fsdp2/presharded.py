@@ -15,6 +15,7 @@ from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.fsdp2.units import managed_parameters, reshard
 from accelerate_kt.log import announce
+from accelerate_kt.patching.names import marker
 from accelerate_kt.quantized.find import four_bit_layers
 from accelerate_kt.ranks import Ranks
 
@@ -25,7 +26,7 @@ def sharded_by_transformers(model: nn.Module) -> Any:
     """That model, which PEFT may have wrapped since, or None."""
     for module in model.modules():
         if isinstance(module, FSDPModule) and getattr(getattr(module, "config", None), "distributed_config", None):
-            return module if vars(module).get("_device_mesh") is not None else None
+            return module if marker(module, "_device_mesh") is not None else None
     return None
 
 
@@ -49,7 +50,9 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
         _require_applicable(accelerator, inner)
         _require_averaged(model, inner)
     vars(inner)[_ADOPTED] = True
-    if plugin.activation_checkpointing and not any(hasattr(m, "_checkpoint_wrapped_module") for m in inner.modules()):
+    if plugin.activation_checkpointing and all(
+        marker(m, "_checkpoint_wrapped_module") is None for m in inner.modules()
+    ):
         fsdp2_apply_ac(accelerator, inner)
     if accelerator.device.type == "cpu":  # only an accelerator's driver can pin what is offloaded
         for managed in managed_parameters(inner):

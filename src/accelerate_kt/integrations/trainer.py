@@ -13,7 +13,9 @@ from accelerate_kt.checkpoints.whole_model import save_gathered, saves_adapter
 from accelerate_kt.experts.registry import has_split_experts, hosted_layers, kernel_wrappers
 from accelerate_kt.fsdp2.arrival import require_all_ranks
 from accelerate_kt.fsdp2.presharded import sharded_by_transformers
+from accelerate_kt.patching.names import require
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.record import Feature
 from accelerate_kt.prepare import place_experts
 from accelerate_kt.ranks import Ranks
 
@@ -22,9 +24,8 @@ Original = Callable[..., Any]
 
 @functools.cache
 def patch_trainer(module_name: str = __name__) -> None:
-    # A release without one of these methods does not have its fault either.
-    patches = [patch for patch in patches_in(sys.modules[module_name]) if hasattr(Trainer, patch.name)]
-    apply(patches, aliases_in="transformers.trainer")
+    require(Feature.TRAINER)
+    apply(patches_in(sys.modules[module_name]), aliases_in="transformers.trainer", feature=Feature.TRAINER)
 
 
 def uses_kt(trainer: Any) -> bool:
@@ -63,6 +64,7 @@ def wrap_model(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> 
     "_has_mixed_mesh_grads",
     why="With two meshes Trainer clips by itself: it stacks norms from two devices, and does not unscale.",
     until="Trainer always calls `Accelerator.clip_grad_norm_`.",
+    since="5.17",
 )
 def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) -> bool:
     return not (hosted_layers(model) or self.accelerator.is_fsdp2) and original(self, model)

@@ -19,13 +19,14 @@ from accelerate_kt.context_parallel.models import core_of, is_from_transformers,
 from accelerate_kt.context_parallel.split import IGNORED_LABEL, Buffer, Split, shifted
 from accelerate_kt.overriding import overridden
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.record import Feature
 
 Original = Callable[..., Any]
 
 
 @functools.cache
 def patch_trainer() -> None:
-    apply(patches_in(sys.modules[__name__]), aliases_in="transformers.trainer")
+    apply(patches_in(sys.modules[__name__]), aliases_in="transformers.trainer", feature=Feature.CONTEXT_PARALLEL)
 
 
 def _splits(trainer: Trainer) -> bool:
@@ -83,7 +84,7 @@ def _context(trainer: Trainer, buffers: list[Buffer], inputs: Any) -> Iterator[N
             targets = inputs.get("shift_labels" if _predicts_next_token(trainer.model) else "labels")
             smoother = functools.partial(_smooth, trainer.label_smoother, split, targets)
             stack.enter_context(overridden(trainer, label_smoother=smoother))
-        if (splits := vars(trainer).get("_prediction_splits")) is not None:
+        if (splits := vars(trainer).get("_kt_prediction_splits")) is not None:
             splits.append(split)
         yield
 
@@ -108,12 +109,12 @@ def _smooth(smoother: Any, split: Split, labels: Tensor, output: Any, *_: Any, *
 def prediction_step(original: Original, self: Trainer, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if not _splits(self):
         return original(self, model, inputs, *args, **kwargs)
-    vars(self)["_predicted_samples"] = find_batch_size(inputs)
-    splits = vars(self)["_prediction_splits"] = []
+    vars(self)["_kt_predicted_samples"] = find_batch_size(inputs)
+    splits = vars(self)["_kt_prediction_splits"] = []
     try:
         loss, logits, labels = original(self, model, inputs, *args, **kwargs)
     finally:
-        del vars(self)["_prediction_splits"]
+        del vars(self)["_kt_prediction_splits"]
     if not splits:  # without labels, every rank runs the whole sequence
         return loss, logits, labels
     split = splits[0]
@@ -148,7 +149,7 @@ def _gather_samples(trainer: Trainer, data: Any) -> Any:
 
     def once(tensor: Tensor) -> Tensor:
         by_rank = tensor.unflatten(0, (accelerator.num_processes, -1))[::copies]
-        samples = vars(trainer).get("_predicted_samples") if tensor.ndim == 2 else None
+        samples = vars(trainer).get("_kt_predicted_samples") if tensor.ndim == 2 else None
         rows = max(by_rank.shape[1] // samples, 1) if samples else 1  # router logits have one for each token
         return by_rank.flatten(0, 1)[: end and end * rows]
 

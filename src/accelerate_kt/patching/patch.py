@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
+from accelerate_kt.patching.names import is_before, refusal
+
+_NAMESPACE = vars(ModuleType)["__dict__"]  # reads a module's own names, whatever a subclass does to attribute access
+
 
 @dataclasses.dataclass(frozen=True)
 class Patch:
@@ -18,6 +22,7 @@ class Patch:
     why: str
     until: str  # when the patch can be dropped
     is_new: bool = False
+    since: str = ""  # an earlier release of the library may lack this name, and then lacks its fault too
 
     @property
     def target(self) -> str:
@@ -27,6 +32,10 @@ class Patch:
             return f"{self.owner.__name__}.{self.name}"
         return f"{self.owner.__module__}.{self.owner.__qualname__}.{self.name}"
 
+    @property
+    def library(self) -> str:
+        return self.target.partition(".")[0]
+
     def resolved(self) -> "Patch":
         """Imports an owner that was given by name."""
         return (
@@ -34,12 +43,12 @@ class Patch:
         )
 
 
-def around(owner: Any, name: str, *, why: str, until: str) -> Callable[[Callable[..., Any]], Patch]:
+def around(owner: Any, name: str, *, why: str, until: str, since: str = "") -> Callable[[Callable[..., Any]], Patch]:
     """Declare a wrapper for a function or method. It is called with the original, then the caller's arguments.
 
     The result keeps the original's docstring and signature, plus the wrapper's own optional arguments.
     """
-    return lambda wrapper: Patch(owner, name, functools.partial(_wrap, wrapper), why, until)
+    return lambda wrapper: Patch(owner, name, functools.partial(_wrap, wrapper), why, until, since=since)
 
 
 def replace(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
@@ -61,15 +70,15 @@ def patches_in(module: ModuleType) -> list[Patch]:
     return [value for value in vars(module).values() if isinstance(value, Patch)]
 
 
-def apply(patches: Iterable[Patch], *, aliases_in: str) -> None:
-    """Apply all patches or none, then update `from x import y` copies in modules whose name starts `aliases_in`."""
+def apply(patches: Iterable[Patch], *, aliases_in: str, feature: str = "its patches") -> None:
+    """Apply all patches or none, then update `from x import y` copies in modules whose name starts `aliases_in`.
+
+    If a target is missing, `feature` is refused with the library's version.
+    """
+    patches = [patch for patch in patches if _has_target(patch) or not is_before(patch.library, patch.since)]
+    if missing := [patch.target for patch in patches if not _has_target(patch)]:
+        raise refusal(feature, missing)
     patches = [patch.resolved() for patch in patches]
-    missing = [patch.target for patch in patches if not patch.is_new and not hasattr(patch.owner, patch.name)]
-    if missing:
-        raise ImportError(
-            f"accelerate-kt cannot patch {', '.join(missing)}: not found. Run `accelerate-kt doctor`, or set "
-            "ACCELERATE_KT_DISABLE=1 to run without accelerate-kt."
-        )
     # Build everything first, since that can fail too. Patches of one name nest, the first innermost.
     built: dict[tuple[Any, str], Any] = {}
     for patch in patches:
@@ -84,11 +93,20 @@ def apply(patches: Iterable[Patch], *, aliases_in: str) -> None:
         if isinstance(owner, ModuleType) and (owner, name) not in added:
             replaced[id(old)] = (old, new)  # holding `old` keeps its id from being reused
     for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(aliases_in) and isinstance(module, ModuleType):
-            namespace = object.__getattribute__(module, "__dict__")  # `vars` would wake a lazily loaded module
+        # Not `isinstance`, which believes proxies such as cffi's libraries, and wakes lazily loaded modules.
+        if module_name.startswith(aliases_in) and issubclass(type(module), ModuleType):
+            namespace = _NAMESPACE.__get__(module)
             for alias, value in list(namespace.items()):
                 if id(value) in replaced:
                     namespace[alias] = replaced[id(value)][1]
+
+
+def _has_target(patch: Patch) -> bool:
+    try:
+        owner = patch.resolved().owner
+    except (ImportError, AttributeError):
+        return False
+    return patch.is_new or hasattr(owner, patch.name)
 
 
 def _wrap(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

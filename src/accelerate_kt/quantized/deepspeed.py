@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from accelerate_kt.patching.names import require
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.record import Feature
 from accelerate_kt.quantized.find import coded_tensors
 from accelerate_kt.quantized.layers import freeze
 from accelerate_kt.quantized.state import with_scales
@@ -19,7 +21,8 @@ _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 @functools.cache
 def patch_deepspeed() -> None:
-    apply(patches_in(sys.modules[__name__]), aliases_in="deepspeed.runtime.engine")
+    require(Feature.ZERO)
+    apply(patches_in(sys.modules[__name__]), aliases_in="deepspeed.runtime.engine", feature=Feature.ZERO)
 
 
 @around(

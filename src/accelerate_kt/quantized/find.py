@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accelerate_kt.patching.names import marker
+
 
 def four_bit_layers(model: nn.Module) -> dict[str, Any]:
     """bitsandbytes' 4-bit layers by name, except those whose weight is hidden at the moment."""
@@ -17,7 +19,7 @@ def four_bit_layers(model: nn.Module) -> dict[str, Any]:
 
 def is_quantised(model: nn.Module) -> bool:
     return bool(four_bit_layers(model)) or any(
-        _is_one_byte_weight(getattr(p, "_local_tensor", p)) for p in model.parameters()
+        _is_one_byte_weight(marker(p, "_local_tensor", p)) for p in model.parameters()
     )
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from accelerate_kt.log import announce
+from accelerate_kt.patching.names import require
+from accelerate_kt.patching.record import Feature
 from accelerate_kt.quantized.find import four_bit_layers
 from accelerate_kt.quantized.repacking import keep_trainable_layout
 from accelerate_kt.ranks import Ranks
@@ -15,6 +17,8 @@ from accelerate_kt.ranks import Ranks
 
 def prepare_4bit_layers(model: nn.Module, is_sharded: bool = False) -> None:
     """A model that only infers, and is not about to be sharded, keeps bitsandbytes' faster layout."""
+    if any(type(module).__module__.startswith("bitsandbytes.") for module in model.modules()):
+        require(Feature.FOUR_BIT)
     layers = four_bit_layers(model)
     if not layers or not (is_sharded or any(parameter.requires_grad for parameter in model.parameters())):
         return

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.record import Feature
 from accelerate_kt.quantized.find import four_bit_layers
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
@@ -26,7 +27,8 @@ def patch_quantized_models() -> None:
 
 @functools.cache
 def _patch(module: str) -> None:
-    apply([patch for patch in patches_in(sys.modules[__name__]) if patch.target.startswith(module)], aliases_in=module)
+    patches = [patch for patch in patches_in(sys.modules[__name__]) if patch.target.startswith(module)]
+    apply(patches, aliases_in=module, feature=Feature.FOUR_BIT)
 
 
 @around(

@@ -7,6 +7,7 @@ the layer from then on, and FSDP2 and ZeRO-3 would gather the old layout beside 
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from accelerate_kt.patching.patch import apply, around
@@ -18,11 +19,12 @@ _UNTIL = "bitsandbytes undoes its repacking exactly."
 
 @functools.cache
 def make_reversible() -> None:
-    if hasattr(sys.modules[_MODULE], _UNDO):
+    # This runs in any process that makes a 4-bit layer. Only training needs it, and `prepare` refuses that without it.
+    with suppress(ImportError):
         apply([repack, undo], aliases_in=_MODULE)
 
 
-@around(_MODULE, _REPACK, why="It discards the exact scales.", until=_UNTIL)
+@around(_MODULE, _REPACK, why="It discards the exact scales.", until=_UNTIL, since="0.49")
 def repack(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
     before = dict(vars(state))
     weight, state = original(weight, state, *args, **kwargs)
@@ -30,7 +32,7 @@ def repack(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **
     return weight, state
 
 
-@around(_MODULE, _UNDO, why="It leaves the scales rounded, and transposed.", until=_UNTIL)
+@around(_MODULE, _UNDO, why="It leaves the scales rounded, and transposed.", until=_UNTIL, since="0.49")
 def undo(original: Callable[..., Any], weight: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
     weight, state = original(weight, state, *args, **kwargs)
     if hasattr(state, "before_repacking"):

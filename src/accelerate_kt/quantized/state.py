@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from accelerate.utils import fsdp2_canonicalize_names
 from torch import nn
 
+from accelerate_kt.patching.names import marker
 from accelerate_kt.quantized.find import four_bit_layers
 from accelerate_kt.quantized.layers import scales_of, state_from
 from accelerate_kt.ranks import Ranks
@@ -22,7 +23,7 @@ def keep_scales_in_state_dict(model: nn.Module, layers: Iterable[nn.Module]) -> 
     for layer in layers:
         layer.register_state_dict_post_hook(_add_scales)
         layer.register_load_state_dict_pre_hook(_load_scales)
-    if hasattr(model, "_orig_mod"):
+    if marker(model, "_orig_mod") is not None:
         model.register_load_state_dict_pre_hook(_add_compile_prefix)
 
 

@@ -9,7 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import CodeType, ModuleType
     from typing import Any
@@ -19,6 +19,7 @@ SUPPORTED = ((1, 14), (1, 15), (1, 16))  # `make rebase` rewrites this
 COMMANDS = ("accelerate.commands.launch", "accelerate.commands.env")
 LOADING = "transformers.modeling_utils"
 uses_kt = False  # set by an `Accelerator` that was given a plugin
+_waiting: "dict[str, list[Callable[[], None]]]" = {}  # by module
 
 
 class _PatchingLoader:
@@ -30,14 +31,12 @@ class _PatchingLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         self._loader.exec_module(module)
-        if module.__name__ == LOADING:
+        if module.__name__ == "accelerate" or module.__name__ in COMMANDS:
+            _patch_accelerate()
+        elif _loads_models(module.__name__):
             _patch_loading()
-        elif release() in SUPPORTED:
-            from accelerate_kt.patching.series import patch_loaded_modules
-
-            patch_loaded_modules()
-        else:
-            add_unsupported_notice()
+        for patch in _waiting.get(module.__name__, ()):
+            patch()
 
     def get_code(self, name: str) -> "CodeType":
         # `python -m` runs this code in `__main__`, out of the patches' reach. Send it to the patched module.
@@ -48,8 +47,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        loads_models = name == LOADING and (uses_kt or _is_set("ACCELERATE_USE_KT"))
-        if not (name == "accelerate" or name in COMMANDS or loads_models) or disabled():
+        if not (name == "accelerate" or name in COMMANDS or name in _waiting or _loads_models(name)) or disabled():
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -58,6 +56,27 @@ class _Finder:
                     spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
+
+
+def once_imported(module: str, patch: "Callable[[], None]") -> None:
+    """Call `patch` now if `module` has been imported, or else right after it is. `patch` must be safe to repeat."""
+    if module in sys.modules:
+        patch()
+    elif patch not in _waiting.setdefault(module, []):
+        _waiting[module].append(patch)
+
+
+def _patch_accelerate() -> None:
+    if release() in SUPPORTED:
+        from accelerate_kt.patching.series import patch_loaded_modules
+
+        patch_loaded_modules()
+    else:
+        add_unsupported_notice()
+
+
+def _loads_models(module: str) -> bool:
+    return module == LOADING and (uses_kt or _is_set("ACCELERATE_USE_KT"))
 
 
 def _patch_loading() -> None:

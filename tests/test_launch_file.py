@@ -1,17 +1,25 @@
 """Launch files as people write them, from their bytes to the variables that a job gets."""
 
+import dataclasses
 import json
 import os
 import random
+import sys
+import tracemalloc
+from contextlib import suppress
 from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from accelerate.commands import launch as launcher
 from accelerate.commands.config import load_config_from_file
+from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.utils import write_basic_config
 
-from helpers.commands import ROOT
+from accelerate_kt.config.launch_keys import sections
+from helpers.commands import ROOT, run
 
 CLEAN = yaml.safe_load((ROOT / "tests" / "data" / "legacy_kt_config.yaml").read_text()) | {
     "mixed_precision": "no",
@@ -110,7 +118,7 @@ def test_other_forms(job, announced, written, clean):
         (PLAIN + "kt_config:\n  kt_num_threads: 0", "line 3: `kt_num_threads` is 0, .* 1 or more"),
         (PLAIN + "kt_config: true", "`kt_config` is True, but must be a section"),
         (PLAIN + "num_processes: two", "line 2: `num_processes` is 'two', but must be a whole number, 1 or more"),
-        (PLAIN + "num_processes: 1.5", "`num_processes` is 1.5"),
+        (MULTI_GPU + "num_processes: 1.5", "`num_processes` is 1.5"),
         (PLAIN + "mixed_precision: bfloat16", "`mixed_precision` is 'bfloat16', but must be one of no, fp16, bf16"),
         (PLAIN + "use_cpu: maybe", "`use_cpu` is 'maybe', but must be true or false"),
         ("distributed_type: fsdp2", "line 1: `distributed_type` is 'fsdp2', but must be one of NO, MULTI_CPU"),
@@ -119,12 +127,12 @@ def test_other_forms(job, announced, written, clean):
         (FSDP2.replace("version: 2", "version: 3"), "line 4: `fsdp_version` is 3, but must be one of 1, 2"),
         (FSDP2 + "  fsdp_offload_params: cpu", "line 5: `fsdp_offload_params` is 'cpu', but must be true or false"),
         (FSDP2 + "  fsdp_auto_wrap_policy: layers", "must be one of TRANSFORMER_BASED_WRAP"),
-        (FSDP2 + "  fsdp_reshard_after_forward: FULL_SHARD", "under FSDP2, .* must be true or false"),
-        (FSDP2 + "  fsdp_state_dict_type: local_state_dict", "under FSDP2, .* must be one of SHARDED_STATE_DICT"),
+        (FSDP2 + "  fsdp_reshard_after_forward: FULL_SHARD", "under FSDP2: .* must be true or false"),
+        (FSDP2 + "  fsdp_state_dict_type: local_state_dict", "under FSDP2: .* must be one of SHARDED_STATE_DICT"),
         (FSDP2 + "parallelism_config:\n  parallelism_config_cp_size: 0", "line 6: .*cp_size` is 0"),
         (FSDP2 + "\tfsdp_offload_params: true", "line 5, column 1: YAML allows no tab here"),
         (FSDP2 + " fsdp_offload_params: true", "line 5, column 2: .* indent the keys of a section alike"),
-        ('{"distributed_type": "NO",\n"debug": "sure"}', "line 2: `debug` is 'sure'"),
+        ('{"distributed_type": "NO",\n"use_cpu": "sure"}', "line 2: `use_cpu` is 'sure'"),
         ("distributed_type:\xa0FSDP\nnum_processes: 2", "Line 1 has a no-break space"),
         ("", "is empty"),
         ("- distributed_type: FSDP", "holds no `key: value` lines"),
@@ -204,3 +212,94 @@ def test_odd_files_that_upstream_starts(job, text, processes):
 def test_empty_gpu_ids_do_not_become_all(job, tmp_path):
     job(PLAIN + "gpu_ids: ''")
     assert load_config_from_file(str(tmp_path / "launch.yaml")).gpu_ids == ""
+
+
+ON_STOCK = """
+import json, os, sys
+from accelerate import utils
+from accelerate.commands import launch
+
+parser, before, jobs = launch.launch_command_parser(), dict(os.environ), {}
+for file in sys.argv[1:]:
+    try:
+        args, *_ = launch._validate_launch_command(parser.parse_args(["--config_file", file, "script.py"]))
+        if args.use_fsdp:
+            variables = launch.prepare_multi_gpu_env(args)
+            assert int(args.nproc_per_node) > 0
+            with utils.clear_environment():
+                os.environ.update(variables)
+                utils.FullyShardedDataParallelPlugin(), utils.ParallelismConfig()
+        else:
+            variables = launch.prepare_simple_launcher_cmd_env(args)[1]
+        jobs[file] = args.num_processes, dict(variables.items() - before.items())
+    except Exception:
+        pass
+print(json.dumps(jobs))
+"""
+
+
+@pytest.mark.commands
+def test_whatever_stock_starts_starts_the_same(job, tmp_path):
+    """Each key in turn gets each odd value, in a plain job and under FSDP2."""
+    names = [field.name for field in dataclasses.fields(ClusterConfig)]
+    places = [(None, name) for name in names if name not in ("kt_config", "distributed_type")]
+    places += [(section, key) for section in ("fsdp_config", "parallelism_config") for key in sections()[section].kinds]
+    files = []
+    for base in (PLAIN, FSDP2):
+        for section, key in places:
+            for value in ("verbose(", -1, 1e-05):
+                settings = yaml.safe_load(base) | {"main_process_port": 29711}
+                (settings.setdefault(section, {}) if section else settings)[key] = value
+                if key != "fsdp_plan" or base == PLAIN:  # which stock ignores, and we follow
+                    files.append(tmp_path / f"{key}-{len(files)}.json")
+                    files[-1].write_text(json.dumps(settings))
+    stock = json.loads(run(sys.executable, "-c", ON_STOCK, *files, ACCELERATE_KT_DISABLE=1).stdout)
+    assert {"downcast_bf16", "debug", "fsdp_min_num_params"} <= {os.path.basename(file).split("-")[0] for file in stock}
+    for file, (processes, variables) in stock.items():
+        ours = job(Path(file).read_text(), name="launch.json")
+        for each in (variables, ours[1]):
+            each.pop("HF_HUB_OFFLINE", None)
+        if "ACCELERATE_USE_FSDP" in variables and not torch.accelerator.is_available():
+            variables["ACCELERATE_USE_CPU"] = "true"  # with which the ranks are one job
+        assert ours == (processes, variables), file
+
+
+def test_a_number_in_json_is_a_number(tmp_path):
+    (tmp_path / "a.json").write_text('{"distributed_type": "MEGATRON_LM", "megatron_lm_config": {"clipping": 1e-05}}')
+    assert load_config_from_file(str(tmp_path / "a.json")).megatron_lm_config == {"clipping": 1e-05}
+
+
+def test_with_kt_off_its_variables_are_not_read(job, monkeypatch):
+    expected = job(PLAIN)
+    monkeypatch.setenv("ACCELERATE_KT_NUM_THREADS", "many")
+    assert job(PLAIN) == expected
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "downcast_bf16: *g",
+        "num_machines: *g",
+        "tpu_env: *g",
+        "kt_config: *g",
+        "kt_config: {kt_timeout: *g}",
+        "kt_config: {kt_activation_policy: {cpu: *g}}",
+        "fsdp_config: {fsdp_state_dict_type: *g}",
+        "deepspeed_config: {zero_stage: *g}",
+        "distributed_type: FSDP\nnum_processes: 2\nfsdp_config: {fsdp_plan: {a: *g}}",
+    ],
+)
+def test_nested_aliases_are_never_written_out(job, use):
+    """Seven levels of nine would take 25 MB as text."""
+    levels = [
+        f"  {name}: &{name} [{', '.join([item] * 9)}]"
+        for name, item in zip("abcdefg", ["x", *(f"*{name}" for name in "abcdef")], strict=True)
+    ]
+    job(PLAIN)
+    tracemalloc.start()
+    try:
+        with suppress(ValueError):
+            job("\n".join([PLAIN + "megatron_lm_config:", *levels, use]))
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()

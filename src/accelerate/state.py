@@ -7,15 +7,17 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
-from accelerate_kt.config.keys import ENABLED
-from accelerate_kt.config.plugin import KTransformersPlugin, checked_plugin, record_plugin
+from accelerate_kt.config import choice
+from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.context_parallel.fsdp_settings import fsdp2_plugin
 from accelerate_kt.deepspeed_cpu import with_gloo
 from accelerate_kt.faults.patience import patiently
 from accelerate_kt.faults.watch import current_watch, start_watch
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
 from accelerate_kt.gloo import let_workers_finish_at_exit, use_one_worker
+from accelerate_kt.patching.names import require
 from accelerate_kt.patching.patch import add, around
+from accelerate_kt.patching.record import Feature
 
 Original = Callable[..., None]
 UNTIL_CPU_FSDP2 = "Upstream runs FSDP2 on CPU."
@@ -30,16 +32,18 @@ kt_config_default = add(
     PartialState,
     "__init__",
     why="With no accelerator, each rank of an FSDP2 or KT job would take itself for the only one. A KT job's ranks "
-    "begin to watch each other here. A rank that ends right after a gloo collective can abort.",
+    "get FSDP2, and begin to watch each other, here. A rank that ends right after a gloo collective can abort.",
     until=UNTIL_CPU_FSDP2,
 )
 def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
     had_group = _has_process_group()
+    if not PartialState._shared_state:
+        choice.switch_fsdp2_on()
     original(self, (not PartialState._shared_state and _shards_over_gloo(None, cpu)) or cpu, **kwargs)
     if _has_process_group():
         let_workers_finish_at_exit()
     # This early, because memory most often runs out while loading. Only here are all ranks known to be making the call.
-    if not had_group and _has_process_group() and ENABLED.from_environment():
+    if not had_group and _has_process_group() and choice.plugin_in_force():
         start_watch()
 
 
@@ -56,11 +60,12 @@ def _has_process_group() -> bool:
 @around(
     PartialState,
     "_prepare_backend",
-    why="With no accelerator, each rank of a DeepSpeed job would take itself for the only one.",
-    until="Upstream runs DeepSpeed on CPU.",
+    why="With no accelerator, each rank of a DeepSpeed job would take itself for the only one. A KT job's only "
+    "rank would run DDP under `torchrun`.",
+    until="Never.",
 )
 def prepare_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return with_gloo(*original(*args, **kwargs))
+    return choice.without_ddp(*with_gloo(*original(*args, **kwargs)))
 
 
 @around(
@@ -96,7 +101,8 @@ def accelerator_state_init(
     kt_config: KTransformersPlugin | None = None,
     **kwargs: Any,
 ) -> None:
-    checked_plugin(kt_config)
+    if kt_config is not None:
+        choice.choose_plugin(kt_config)
     parallelism = kwargs.get("parallelism_config")
     splits_context = getattr(parallelism, "cp_enabled", False) and deepspeed_plugin is None
     if splits_context:
@@ -107,11 +113,18 @@ def accelerator_state_init(
     if fsdp_plugin is not None:
         promote_to_fsdp2(self, fsdp_plugin)
         if fsdp_plugin.fsdp_version == 2:
+            require(Feature.FSDP2)
             require_one_job(self)
     if splits_context:
         _start_context_parallel(self, parallelism)
     if kt_config is not None:
-        record_plugin(self, kt_config)
+        choice.record_plugin(self)
+
+
+@around(AcceleratorState, "_reset_state", why="It also forgets a KT plugin that was given in Python.", until="Never.")
+def reset_state(original: Original, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    choice.forget_plugin()
 
 
 def _start_context_parallel(state: AcceleratorState, parallelism: Any) -> None:
@@ -120,6 +133,7 @@ def _start_context_parallel(state: AcceleratorState, parallelism: Any) -> None:
             f"This context parallel job has {state.num_processes} processes, but the total_size of its "
             f"ParallelismConfig is {parallelism.total_size}. Change `--num_processes`, or `dp_shard_size`."
         )
+    require(Feature.CONTEXT_PARALLEL)
     if "transformers.trainer" in sys.modules:
         from accelerate_kt.integrations.trainer_context_parallel import patch_trainer
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from accelerate_kt.config import keys
+from accelerate_kt.config.choice import FSDP2_DEFAULTS
 from accelerate_kt.config.launch_file import settings_in
 from accelerate_kt.config.values import as_text
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
@@ -45,6 +46,8 @@ def add_fsdp_flags(parser: ArgumentParser) -> None:
 
 def _fsdp_variables(args: Namespace) -> dict[str, str]:
     """Checked here, so that a bad value stops the launch before any process starts."""
+    if not args.use_fsdp:
+        return {}
     ignored = getattr(args, "flag_ignored_modules", None) or getattr(args, "fsdp_ignored_modules", None)
     if ignored is not None:
         args.fsdp_ignored_modules = ignored  # upstream exports it
@@ -73,9 +76,10 @@ def resolve(validate: Callable[[Namespace], Any], args: Namespace) -> Any:
     args, launch_file = result[0], result[1]
     args.use_fsdp |= cpu_fsdp2
 
-    settings = settings_in(launch_file) | keys.settings_from_environment() | flags
-    uses_kt = settings.get(keys.ENABLED, False)
-    if uses_kt:
+    from_file, switch = settings_in(launch_file), keys.ENABLED.from_environment()
+    settings = from_file | ({} if switch is None else {keys.ENABLED: switch}) | flags
+    if settings.get(keys.ENABLED, False):
+        settings = from_file | keys.settings_from_environment() | flags
         _choose_fsdp2(args, launch_file)
     else:
         if flags:
@@ -107,12 +111,11 @@ def _choose_fsdp2(args: Namespace, launch_file: Any) -> None:
             "KT needs FSDP2, but this launch asks for FSDP1. Pass `--fsdp_version 2`, or convert the launch file "
             "with `accelerate to-fsdp2`."
         )
-    if not args.use_fsdp and args.num_processes < 2:
+    if not args.use_fsdp and args.num_processes in (None, 0, 1):
         return
     if getattr(args, "mpirun_hostfile", None) is not None:
         raise ValueError("KT with several processes cannot start through mpirun. Remove `mpirun_hostfile`.")
     args.use_fsdp, args.multi_gpu, args.fsdp_version = True, False, "2"
-    args.fsdp_auto_wrap_policy = args.fsdp_auto_wrap_policy or "TRANSFORMER_BASED_WRAP"
-    # As under DDP, so that `from_pretrained` loads a Trainer checkpoint and `save_only_model` works.
-    args.fsdp_state_dict_type = args.fsdp_state_dict_type or "FULL_STATE_DICT"
+    args.fsdp_auto_wrap_policy = args.fsdp_auto_wrap_policy or FSDP2_DEFAULTS["FSDP_AUTO_WRAP_POLICY"]
+    args.fsdp_state_dict_type = args.fsdp_state_dict_type or FSDP2_DEFAULTS["FSDP_STATE_DICT_TYPE"]
     announce(f"KT with {args.num_processes} processes needs FSDP2, so it is switched on.")

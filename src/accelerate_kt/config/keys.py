@@ -14,6 +14,7 @@ from accelerate_kt.config.values import (
     TEXT,
     Kind,
     one_of,
+    shown,
     whole_number,
 )
 
@@ -169,7 +170,7 @@ def settings_from_environment() -> Settings:
 def settings_from_mapping(mapping: Any, source: str) -> Settings:
     """Check and convert a `kt_config` mapping. A null counts as not given."""
     if not isinstance(mapping, Mapping):
-        raise ValueError(f"{source} is {mapping!r}, but must hold keys and values, such as `enabled: true`.")
+        raise ValueError(f"{source} is {shown(mapping)}, but must hold keys and values, such as `enabled: true`.")
     settings: Settings = {}
     for name, given in mapping.items():
         if name not in BY_NAME:

@@ -29,18 +29,25 @@ def _gpu_ids(value: Any) -> str:
 
 
 _STRATEGY = numbered(*constants.FSDP_SHARDING_STRATEGY)
-# Upstream declares these as free text, and only the job finds out whether they are right.
-_NARROWER = {
+# Upstream's declarations say too little about these, and only the job finds out whether they are right.
+_STATED = {
     "gpu_ids": Kind("all, or device numbers with commas between them", _gpu_ids),
     "fsdp_auto_wrap_policy": one_of(*constants.FSDP_AUTO_WRAP_POLICY),
     "fsdp_backward_prefetch": numbered(*constants.FSDP_BACKWARD_PREFETCH),
+    "fsdp_min_num_params": whole_number(-1),  # both 0 and -1 wrap every module
     "fsdp_reshard_after_forward": either(BOOLEAN, _STRATEGY),
     "fsdp_sharding_strategy": _STRATEGY,
     "fsdp_state_dict_type": numbered(*constants.FSDP_STATE_DICT_TYPE),
     "fsdp_transformer_layer_cls_to_wrap": NAMES,
     "parallelism_config_cp_comm_strategy": one_of("allgather", "alltoall"),
 }
-UNDER_FSDP2 = {"fsdp_reshard_after_forward": BOOLEAN, "fsdp_state_dict_type": one_of(*constants.FSDP2_STATE_DICT_TYPE)}
+_FSDP2_LAYOUT = one_of(*constants.FSDP2_STATE_DICT_TYPE)
+UNDER_FSDP2 = {
+    "fsdp_reshard_after_forward": BOOLEAN,
+    "fsdp_state_dict_type": Kind(
+        _FSDP2_LAYOUT.allowed, lambda value: _FSDP2_LAYOUT.read(_STATED["fsdp_state_dict_type"].read(value))
+    ),
+}
 # No longer fields, but upstream still converts them.
 _RETIRED = {"fp16": BOOLEAN, "dynamo_backend": one_of(*DynamoBackend.list())}
 
@@ -96,8 +103,8 @@ def _flags() -> dict[str, Action]:
 
 def _kind_of_flag(name: str) -> Kind:
     action = _flags()[name]
-    if name in _NARROWER:
-        return _NARROWER[name]
+    if name in _STATED:
+        return _STATED[name]
     if action.choices:
         return one_of(*(int(choice) if choice.isdigit() else choice for choice in action.choices))
     if action.nargs == 0 or action.default in ("true", "false") or "(true|false)" in (action.help or ""):

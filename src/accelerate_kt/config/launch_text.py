@@ -1,6 +1,8 @@
 """The text of a launch file: its values, and the line on which each key stands."""
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,20 +21,26 @@ class LaunchText(NamedTuple):
 
 
 def parse(path: str) -> LaunchText:
-    """One parser reads both forms, since JSON is YAML. Accelerate itself saves JSON under a `.yaml` name."""
+    """Read YAML or JSON. Either may have either name: Accelerate itself saves JSON under a `.yaml` name."""
     try:
         text = Path(path).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     # PyYAML stops at tabs that mean nothing: those in JSON, and those that end a line.
-    text = text.replace("\t", " ") if text.lstrip().startswith("{") else re.sub(r"(?m)\t[ \t]*$", "", text)
+    tidy = text.replace("\t", " ") if text.lstrip().startswith("{") else re.sub(r"(?m)\t[ \t]*$", "", text)
+    if Path(path).suffix.lower() == ".json":
+        with suppress(json.JSONDecodeError):  # as YAML, a number such as 1e-05 would be text
+            values, lines = json.loads(text), {}
+            with suppress(yaml.YAMLError):
+                lines = _lines(yaml.compose(tidy, yaml.SafeLoader))
+            return LaunchText(path, values, lines)
     try:
-        loader = yaml.SafeLoader(text)
+        loader = yaml.SafeLoader(tidy)
         node = loader.get_single_node()
         lines = _lines(node)  # first, since building the values rewrites merged sections
         return LaunchText(path, None if node is None else loader.construct_document(node), lines)
     except yaml.YAMLError as error:
-        raise ValueError(_explained(error, path, text)) from None
+        raise ValueError(_explained(error, path, tidy)) from None
 
 
 def _lines(node: yaml.Node | None, section: KeyPath = ()) -> dict[KeyPath, list[int]]:

@@ -58,26 +58,11 @@ class KTransformersPlugin:
         if not is_plain and not (distributed_type == DistributedType.FSDP and is_fsdp2):
             raise ValueError(
                 f"KT runs in one plain process or under FSDP2, but this job is {name.replace('FSDP', 'FSDP1')} with "
-                f"{num_processes} processes. Start it with `accelerate launch --use_kt`, or pass "
+                f"{num_processes} processes. Start it with `accelerate launch --use_kt` or `torchrun`, or pass "
                 "`fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2)` to `Accelerator`."
             )
         if distributed_type not in self.allowed_distributed_types:
             raise ValueError(f"This job is {name}, which `allowed_distributed_types` leaves out. Add it there.")
-
-
-def checked_plugin(kt_config: Any) -> KTransformersPlugin | None:
-    if kt_config is not None and not isinstance(kt_config, KTransformersPlugin):
-        raise TypeError(
-            f"`kt_config` must be a KTransformersPlugin, not {type(kt_config).__name__}. "
-            "Pass settings as `KTransformersPlugin(enabled=True, kt_config={...})`."
-        )
-    return kt_config
-
-
-def record_plugin(state: Any, given: KTransformersPlugin | None) -> None:
-    """Set `state.kt_config`. The state is shared, so a later `Accelerator()` keeps an earlier one's plugin."""
-    plugin = given or state.kt_config or KTransformersPlugin()
-    state.kt_config = plugin if plugin.enabled else None
 
 
 def settings_of(plugin: KTransformersPlugin) -> keys.Settings:

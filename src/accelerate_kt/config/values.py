@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,20 @@ class Kind:
         try:
             return self.read(value)
         except ValueError:
-            raise ValueError(f"{source} is {value!r}, but must be {self.allowed}.") from None
+            raise ValueError(f"{source} is {shown(value)}, but must be {self.allowed}.") from None
+
+
+def shown(value: Any) -> str:
+    """A value for a message. YAML's aliases can make a short file hold a list with billions of items."""
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxstring, brief.maxother = 2, 200, 200
+    return brief.repr(value)
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, Collection) and not isinstance(value, str):
+        raise ValueError
+    return str(value).strip()
 
 
 def as_text(value: Any) -> str:
@@ -30,7 +44,7 @@ def as_text(value: Any) -> str:
 
 def whole_number(minimum: int) -> Kind:
     def read(value: Any) -> int:
-        number = float(str(value))  # people write 1e8, which YAML takes for text
+        number = float(_scalar(value))  # people write 1e8, which YAML takes for text
         if not number.is_integer() or number < minimum:
             raise ValueError
         return int(number)
@@ -42,7 +56,7 @@ def one_of(*choices: str | int) -> Kind:
     lowered = [str(choice).lower() for choice in choices]
 
     def read(value: Any) -> str | int:
-        text = str(value).strip().lower().removesuffix(".0")
+        text = _scalar(value).lower().removesuffix(".0")
         return choices[lowered.index("no" if text == "false" else text)]  # YAML reads a bare `no` as false
 
     return Kind(f"one of {', '.join(map(str, choices))}", read)
@@ -53,7 +67,7 @@ def numbered(*choices: str) -> Kind:
     names, numbers = one_of(*choices), one_of(*range(1, len(choices) + 1))
 
     def read(value: Any) -> str:
-        text = str(value).strip().removeprefix("_")
+        text = _scalar(value).removeprefix("_")
         return choices[numbers.read(text) - 1] if text[:1].isdigit() else names.read(text)
 
     return Kind(names.allowed, read)
@@ -70,7 +84,7 @@ def either(first: Kind, second: Kind) -> Kind:
 
 
 def _read_number(value: Any) -> float:
-    if not 0 <= (number := float(str(value))) < math.inf:
+    if not 0 <= (number := float(_scalar(value))) < math.inf:
         raise ValueError
     return number
 
@@ -112,7 +126,7 @@ def _read_activation_policy(value: Any) -> dict[str, str]:
 ANYTHING = Kind("anything", lambda value: value)
 NAMES = Kind("a list of names, or names with commas between them", _read_names)
 SECTION = Kind("a section, with its keys indented on the lines below", _read_section)
-BOOLEAN = Kind("true or false", lambda value: bool(str_to_bool(str(value).strip())))
+BOOLEAN = Kind("true or false", lambda value: bool(str_to_bool(_scalar(value))))
 NUMBER = Kind("a number, 0 or more", _read_number)
 TEXT = Kind("text", _read_text)
 PATTERN = Kind("a regular expression", _read_pattern)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import ParallelismConfig, PartialState
 from accelerate.utils import DistributedType, parse_flag_from_env
 
-from accelerate_kt.config.keys import ENABLED
+from accelerate_kt.config.choice import plugin_in_force
 
 _OLD_GLOO = f"torch {torch.__version__} cannot average gradients over gloo. FSDP2 on CPU needs torch 2.9 or newer."
 
@@ -32,7 +32,7 @@ def must_run_on_cpu(fsdp_plugin: Any = None, cpu: bool = False) -> bool:
         wants_fsdp2 = parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") == "2"
         splits_context = int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1")) > 1
         wants_fsdp2 |= splits_context and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG")
-    if not (wants_fsdp2 or ENABLED.from_environment()):
+    if not (wants_fsdp2 or plugin_in_force()):
         return False
     return cpu or parse_flag_from_env("ACCELERATE_USE_CPU") or lacks_accelerator()
 

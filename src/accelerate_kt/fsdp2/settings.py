@@ -10,6 +10,8 @@ from typing import Any
 import yaml
 from torch import nn
 
+from accelerate_kt.config.values import shown
+
 FREE, KEEP = "free_full_weight", "keep_full_weight"
 PLAN_VARIABLE = "FSDP_PLAN"
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^{\[]*[}\]])")
@@ -74,8 +76,8 @@ def read_plan(given: Any) -> dict[str, str] | None:
         raise ValueError(f"`fsdp_plan` is `{given}`, but must be {form}.") from error
     if plan is None:
         return None
-    if not isinstance(plan, Mapping):
-        raise ValueError(f"`fsdp_plan` is `{given}`, but must be {form}.")
+    if not isinstance(plan, Mapping) or any(isinstance(style, list | Mapping) for style in plan.values()):
+        raise ValueError(f"`fsdp_plan` is {shown(given)}, but must be {form}.")
     styles = {str(path): str(style).strip().lower() for path, style in plan.items()}
     for path, style in styles.items():
         if style not in (FREE, KEEP):

@@ -25,7 +25,6 @@ trainer = SFTTrainer(
         learning_rate=1e-3,
         logging_steps=1,
         bf16=torch.cuda.is_available(),  # TRL's default, bf16, needs a GPU
-        model_init_kwargs={"device_map": None},  # TRL's default would load the whole model onto it
     ),
     train_dataset=Dataset.from_list(rows),
     peft_config=LoraConfig(r=8, target_modules=["q_proj", "v_proj"], target_parameters=EXPERT_WEIGHTS),

@@ -10,11 +10,12 @@ from accelerate_kt.experts.attach import host_slots
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.fsdp2.optimizer import adapt_optimizer, parameters_of, require_prepared_model
 from accelerate_kt.fsdp2.units import reshard
+from accelerate_kt.patching.names import marker
 
 
 def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
     """Refuse an optimizer that would train the wrong thing. Some faults show only once all have been prepared."""
-    if getattr(optimizer, "_is_accelerate_prepared", False):
+    if marker(optimizer, "_is_accelerate_prepared"):
         return
     if accelerator.is_fsdp2:
         for model in accelerator._models:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from accelerate_kt.config import keys
 from accelerate_kt.config.plugin import settings_of
+from accelerate_kt.cores import nodes_spanned
 from accelerate_kt.experts.attach import attach, host_slots, require_loaded
 from accelerate_kt.experts.choosing_device import require_device, start_streaming
 from accelerate_kt.experts.find import no_experts_error
@@ -20,13 +21,17 @@ from accelerate_kt.experts.registry import has_split_experts, hosted_layers, ker
 from accelerate_kt.experts.settling import settle
 from accelerate_kt.experts.storing import chosen_form
 from accelerate_kt.experts.summary import describe
+from accelerate_kt.experts.tables import replicate_tables
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
 from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
+from accelerate_kt.fsdp2.torch_clipping import patch_torch_clipping
 from accelerate_kt.fsdp2.units import is_sharded, reshard
-from accelerate_kt.host import local_ranks, numa_nodes
+from accelerate_kt.limits import local_ranks
 from accelerate_kt.log import announce
+from accelerate_kt.patching.names import marker, require
+from accelerate_kt.patching.record import Feature
 from accelerate_kt.ranks import Ranks
 from accelerate_kt.sharding import shard
 
@@ -67,16 +72,39 @@ def _check_optimizers(optimizers: Sequence[Optimizer], models: list[nn.Module], 
 
 
 def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
-    if is_sharded(model) and getattr(model, "_is_accelerate_prepared", False):
+    if is_sharded(model) and marker(model, "_is_accelerate_prepared"):
         if model not in accelerator._models:
             accelerator._models.append(model)
         return model
     bypasses = parse_flag_from_env("ACCELERATE_BYPASS_DEVICE_MAP") or _bypasses_device_map(accelerator, model)
     if accelerator.verify_device_map(model) and not bypasses:
         raise ValueError("FSDP2 cannot shard a model with a `device_map`. Load it with `device_map=None`.")
-    model = shard(accelerator, model, optimizers)
-    _start_streaming(accelerator, model)
+    model = _shard_and_stream(accelerator, model, optimizers)
     _announce_summary(accelerator, model)
+    return model
+
+
+def _shard_and_stream(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
+    is_new = not is_sharded(model)
+    model = shard(accelerator, model, optimizers)
+    if is_new and hosted_layers(model):
+        policy = accelerator.state.fsdp_plugin.mixed_precision_policy
+        replicate_tables(model, None if policy is None else policy.param_dtype)
+    _start_streaming(accelerator, model)
+    return model
+
+
+def prepare_reference(accelerator: Any, model: nn.Module) -> nn.Module:
+    """Freeze and shard a MoE that is only evaluated, as the trained one is. It is in no checkpoint. Collective."""
+    if is_sharded(model):
+        return model
+    with _failing_together(accelerator):
+        attach(model, settings_of(accelerator.state.kt_config))
+    if not hosted_layers(model):
+        return model
+    _host_experts(accelerator, [model])
+    model = _shard_and_stream(accelerator, model.requires_grad_(False), ())
+    accelerator._models = [other for other in accelerator._models if other is not model]
     return model
 
 
@@ -88,7 +116,7 @@ def prepare_model(
     if accelerator.state.kt_config is None:
         with nullcontext() if accelerator.is_fsdp2 else ignoring_modules(accelerator.state.fsdp_plugin, model):
             return upstream(model, device_placement, evaluation_mode)
-    is_new = not getattr(model, "_is_accelerate_prepared", False)
+    is_new = not marker(model, "_is_accelerate_prepared")
     place_experts(accelerator, model, evaluation_mode)
     if kernel_wrappers(model) and accelerator.state.kt_config.skip_device_placement:
         device_placement = False
@@ -108,6 +136,8 @@ def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = Fa
     _host_experts(accelerator, [model])
     if not accelerator.is_fsdp2:  # else sharding does the rest
         require_loaded(model)
+        if hosted_layers(model):
+            patch_torch_clipping(model)
         settle(model, may_train=not evaluation_mode)
         if not evaluation_mode:
             give_fp32_masters(host_slots(model))
@@ -121,6 +151,9 @@ def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
     plugin.validate_distributed_setup(
         accelerator.distributed_type, is_fsdp2=accelerator.is_fsdp2, num_processes=accelerator.num_processes
     )
+    require(Feature.HOST_EXPERTS)
+    if any(type(module).__module__.startswith("peft.") for model in models for module in model.modules()):
+        require(Feature.LORA)
     watch = start_watch()
     if plain := [model for model in models if not kernel_wrappers(model) and not has_split_experts(model)]:
         with _failing_together(accelerator):
@@ -175,10 +208,10 @@ def _announce_summary(accelerator: Any, model: nn.Module) -> None:
         f"{describe(model)} Threads for each rank: {torch.get_num_threads()}. "
         f"The rest of the model runs on {accelerator.device.type}{sharding}."
     )
-    if len(nodes := numa_nodes()) > 1:
+    if (nodes := nodes_spanned()) > 1:
         announce(
-            f"Each of this machine's {local_ranks()} ranks spans {len(nodes)} NUMA nodes, which slows the experts. "
-            f"With a multiple of {len(nodes)} ranks, each is kept on one."
+            f"Each of this machine's {local_ranks()} ranks spans {nodes} NUMA nodes, which slows the experts. "
+            f"With a multiple of {nodes} ranks, each is kept on one."
         )
     settings = settings_of(accelerator.state.kt_config)
     if (name := settings.get(keys.EXPERT_WEIGHT_FORMAT)) and chosen_form(name) is None:

@@ -1,20 +1,24 @@
 """Putting a model's experts on the engine."""
 
 import torch
+from accelerate.utils import find_tied_parameters, retie_parameters
 from torch import nn
 
 from accelerate_kt.config import keys
-from accelerate_kt.experts.compute import default_threads
+from accelerate_kt.cores import take_cores
 from accelerate_kt.experts.find import find_layers, lora_wrappers
 from accelerate_kt.experts.layer import Slot
-from accelerate_kt.experts.placement import keep_on_host
+from accelerate_kt.experts.loss_scaling import patch_loss_scaling
+from accelerate_kt.experts.placement import keep_on_host, undispatch
 from accelerate_kt.experts.registry import hosted_layers, register
 from accelerate_kt.experts.storing import chosen_form
-from accelerate_kt.host import bind_to_node
+from accelerate_kt.experts.tables import host_tables
+from accelerate_kt.patching.names import marker
 
 
 def host_slots(model: nn.Module) -> list[Slot]:
-    return [slot for layer in hosted_layers(model) for slot in layer.slots()]
+    experts = [slot for layer in hosted_layers(model) for slot in layer.slots()]
+    return [*experts, *host_tables(model).values()] if experts else []
 
 
 def attach(model: nn.Module, settings: keys.Settings) -> None:
@@ -25,16 +29,18 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
     layers = hosted_layers(model) or find_layers(model, settings.get(keys.EXPERT_MODULES))
     if not layers or any(layer.ranks is not None for layer in layers):
         return
-    _require_undispatched(model)
+    _undo_device_map(model)
     form, wrappers = chosen_form(settings.get(keys.EXPERT_WEIGHT_FORMAT)), lora_wrappers(model)
     for layer in layers:
         layer.form, layer.retains = form, settings.get(keys.ACTIVATION_POLICY_KEY, {}).get("cpu") == "retain"
         layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())
         register(layer)
-    nodes = bind_to_node()
+    keep_on_host(host_tables(model).values())
+    patch_loss_scaling()
+    threads = take_cores()
     # For the whole process: the optimizer's step runs on the host too, and launchers allow only one thread.
-    torch.set_num_threads(settings.get(keys.NUM_THREADS) or default_threads(nodes))
+    torch.set_num_threads(settings.get(keys.NUM_THREADS) or threads)
     # With a thread for each device, the order of host and GPU work in a backward pass would depend on timing. Ranks
     # would then disagree on the order of collectives, and two threads could replay one checkpointed layer.
     torch.autograd.set_multithreading_enabled(False)
@@ -47,9 +53,13 @@ def require_loaded(model: nn.Module) -> None:
         )
 
 
-def _require_undispatched(model: nn.Module) -> None:
-    if any(hasattr(module, "_hf_hook") for module in model.modules()):
-        raise ValueError(
-            "This model was spread over devices by a `device_map`, but with KT on `prepare` places it. Load it with "
-            "`device_map=None`; in TRL, set `model_init_kwargs={'device_map': None}`."
-        )
+def _undo_device_map(model: nn.Module) -> None:
+    """With KT on, `prepare` places the model."""
+    if any(marker(module, "_hf_hook") for module in model.modules()):
+        ties = find_tied_parameters(model)
+        undispatch(model.modules())
+        retie_parameters(model, ties)
+        for module in model.modules():
+            vars(module).pop("hf_device_map", None)
+            if hasattr(type(module), "tie_weights"):  # `cpu_offload` had parted them already
+                module.tie_weights()  # type: ignore[operator]

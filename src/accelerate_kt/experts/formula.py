@@ -2,23 +2,27 @@
 
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from accelerate_kt.experts.arithmetic import Activation, Projection
+from accelerate_kt.experts.gpu_code import drop_hub_kernels, gpu_device, on_any_device
 from accelerate_kt.experts.kernel import run_experts
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import substituted
 from accelerate_kt.formats.matrices import Weights
 from accelerate_kt.gemm.swiglu import swiglu
+from accelerate_kt.patching.names import marker
 
 DOWN = "down_proj"
 _TOKEN_SIZES = (0.5, 2.0, 8.0, 32.0)  # large enough to reach a clamp, small enough to tell activations apart
-_TOLERANCE = 1e-4
+_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2  # a GPU's kernel may multiply in TF32 or 16 bits
 _ACTIVATIONS = {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}
 
 
@@ -31,14 +35,15 @@ class Formula(NamedTuple):
         return Projection(weight.mT if self.is_transposed else weight, bias)
 
     def activation_of(self, module: nn.Module) -> Activation:
+        drop_hub_kernels(module)
         activate = _ACTIVATIONS.get(self.activation) or getattr(module, self.activation)
         half = self.gate_half
         if half == 0 and _is_silu(activate):
             return swiglu
         # Copies, since the module's own function may work in place.
         if half is None:
-            return lambda raised: activate(raised.clone())
-        return lambda raised: activate(raised.chunk(2, -1)[half].clone()) * raised.chunk(2, -1)[1 - half]
+            return on_any_device(lambda raised: activate(raised.clone()))
+        return on_any_device(lambda raised: activate(raised.chunk(2, -1)[half].clone()) * raised.chunk(2, -1)[1 - half])
 
 
 def _is_silu(activate: Any) -> bool:
@@ -49,8 +54,8 @@ def _is_silu(activate: Any) -> bool:
 
 
 def _has_own_gate(module: nn.Module) -> bool:
-    default = getattr(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate", None)
-    gate = getattr(module, "_apply_gate", default)
+    default = marker(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate")
+    gate = marker(module, "_apply_gate", default)
     return getattr(gate, "__func__", gate) is not default and getattr(module, "has_gate", True)
 
 
@@ -72,23 +77,16 @@ def combine(module: Any, run: Callable[..., Tensor], tokens: Tensor, choices: Te
 
 
 def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
-    # Random stand-ins for the weights: the real ones may be zeros, not loaded on this rank, or too coarse to compare.
-    stand_ins = {
-        Slot(part, key): _stand_in(parameter)
-        for part in module.modules()
-        for key, parameter in part.named_parameters(recurse=False)
-    }
+    """Find the formula that gives what the module's forward pass gives, on the CPU or, if it needs one, on a GPU."""
+    forward = _definition(module)
+    if _is_ligers(forward):  # SwiGLU by its definition. To run it would compile and tune Triton kernels.
+        return Formula(False, "silu", 0)
+    drop_hub_kernels(module)
     was_training, attributes = module.training, dict(vars(module))
-    with (
-        torch.no_grad(),
-        torch.device("cpu"),
-        torch.random.fork_rng(devices=[]),
-        torch.autocast("cpu", enabled=False),
-        substituted(stand_ins),
-    ):
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
         try:
             module.train()  # so that dropout shows
-            formula = _matching_formula(name, module, up)
+            formula = _matching_formula(name, module, up, forward)
         finally:
             module.train(was_training)
     if changed := [key for key, value in vars(module).items() if key not in attributes or attributes[key] is not value]:
@@ -99,30 +97,39 @@ def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
     return formula
 
 
-def _matching_formula(name: str, module: Any, up: str) -> Formula:
-    # Transformers wraps `forward` to pick a kernel, which may need a GPU. The wrapped one is the definition.
-    forward = inspect.unwrap(type(module).forward)
-    num_experts = len(module.down_proj)
-    generator = torch.Generator().manual_seed(0)
-    # Many tokens for two experts show a capacity limit. Transformers' interface, which sets `has_gate`, has none.
-    sizes = torch.tensor(_TOKEN_SIZES * (1 if hasattr(module, "has_gate") else 64))
-    choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
-    weights = torch.rand(choices.shape, generator=generator) + 0.5
-    failure = None
-    for formula in _candidates(module, up):
-        first, second = (
-            formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
-        )
-        tokens = torch.randn(len(sizes), first.weight.shape[2], generator=generator)
-        tokens *= sizes[:, None] / tokens.shape[1] ** 0.5
-        try:
-            run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
-            ours = combine(module, run, tokens, choices, weights)
-            theirs = forward(module, tokens, choices, weights)
-            if ours.shape == theirs.shape and _agree(ours, theirs):
-                return formula
-        except Exception as error:  # a wrong guess fails in whatever way the module's own code does
-            failure = error
+def _definition(module: nn.Module) -> Callable[..., Tensor]:
+    """The module's forward pass, without what libraries add to it for a GPU's sake."""
+    forward = vars(module)["_old_forward"] if marker(module, "_hf_hook") else module.forward  # under offloading
+    own = type(module).forward
+    if forward == MethodType(own, module) or _is_ligers(forward):
+        return MethodType(inspect.unwrap(own), module)  # Transformers wraps it to pick a kernel
+    return forward
+
+
+def _is_ligers(forward: Callable[..., Tensor]) -> bool:
+    function = getattr(forward, "__func__", None)
+    is_from_liger = function is not None and str(function.__module__).startswith("liger_kernel.")
+    return is_from_liger and forward.__qualname__ == "LigerExperts.forward"
+
+
+def _matching_formula(name: str, module: Any, up: str, forward: Callable[..., Tensor]) -> Formula:
+    # Random stand-ins for the weights: the real ones may be zeros, not loaded on this rank, or too coarse to compare.
+    stand_ins = {
+        Slot(part, key): _stand_in(parameter)
+        for part in module.modules()
+        for key, parameter in part.named_parameters(recurse=False)
+    }
+    with substituted(stand_ins):
+        errors, failure = _errors(module, up, forward)
+    tolerance = _TOLERANCE
+    if not errors and (device := gpu_device()) is not None:
+        # Two experts, since a kernel may need them whole and side by side.
+        few = {slot: value[:2].contiguous() if slot.module is module else value for slot, value in stand_ins.items()}
+        with substituted(few):
+            errors, failure = _errors(module, up, functools.partial(_call_on, device, few, forward))
+        tolerance = _GPU_TOLERANCE
+    if errors and errors[best := min(errors, key=errors.__getitem__)] <= tolerance:
+        return best
     raise ValueError(
         f"`{name}` ({type(module).__name__}) does not compute what the expert engine would. Its forward must take "
         f"(hidden_states, top_k_index, top_k_weights) and return, for each token, the weighted sum of "
@@ -131,9 +138,51 @@ def _matching_formula(name: str, module: Any, up: str) -> Formula:
     ) from failure
 
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
+def _call_on(
+    device: torch.device, weights: dict[Slot, Tensor], forward: Callable[..., Tensor], *args: Tensor
+) -> Tensor:
+    with (
+        torch.device(device),
+        torch.autocast(device.type, enabled=False),
+        substituted({slot: value.to(device) for slot, value in weights.items()}),
+    ):
+        return forward(*(tensor.to(device) for tensor in args)).cpu()
+
+
+def _errors(module: Any, up: str, forward: Callable[..., Tensor]) -> tuple[dict[Formula, float], Exception | None]:
+    """The relative error of each candidate that runs, up to the first that matches, and the last failure."""
+    num_experts = len(module.down_proj)
+    generator = torch.Generator().manual_seed(0)
+    errors: dict[Formula, float] = {}
+    failure = None
+    with torch.device("cpu"):
+        # Many tokens for two experts show a capacity limit. Transformers' interface, which sets `has_gate`, has none.
+        sizes = torch.tensor(_TOKEN_SIZES * (1 if hasattr(module, "has_gate") else 64), dtype=torch.float32)
+        choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
+        weights = torch.rand(choices.shape, generator=generator, dtype=torch.float32) + 0.5
+        for formula in _candidates(module, up):
+            first, second = (
+                formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
+            )
+            tokens = torch.randn(len(sizes), first.weight.shape[2], generator=generator, dtype=torch.float32)
+            tokens *= sizes[:, None] / tokens.shape[1] ** 0.5
+            try:
+                run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
+                ours = combine(module, run, tokens, choices, weights)
+                errors[formula] = _relative_error(ours, forward(tokens, choices, weights))
+            except Exception as error:  # a wrong guess fails in whatever way the module's own code does
+                failure = error
+            if errors.get(formula, math.inf) <= _TOLERANCE:
+                break
+    return errors, failure
+
+
+def _relative_error(ours: Tensor, theirs: Tensor) -> float:
+    """The largest over the sizes of token."""
+    if ours.shape != theirs.shape:
+        return math.inf
     errors, sizes = (rows.unflatten(0, (-1, len(_TOKEN_SIZES))).norm(dim=(0, 2)) for rows in (ours - theirs, theirs))
-    return bool((errors <= _TOLERANCE * sizes).all())
+    return float((errors / sizes.clamp(min=1e-30)).nan_to_num(math.inf).max())
 
 
 def _candidates(module: nn.Module, up: str) -> Iterator[Formula]:
@@ -150,5 +199,5 @@ def _stand_in(parameter: Tensor) -> Tensor:
     """Random fp32 values of the same shape. Experts overlap, so a layer of any size costs about one expert."""
     shift, one_expert = 16, torch.empty(parameter.shape[1:], device="meta")
     size = one_expert.numel() + shift * len(parameter)
-    values = torch.randn(size, generator=torch.Generator().manual_seed(size), device="cpu")
+    values = torch.randn(size, generator=torch.Generator().manual_seed(size), dtype=torch.float32, device="cpu")
     return values.as_strided(parameter.shape, (shift, *one_expert.stride()))

@@ -17,10 +17,13 @@ from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.compute import precision_of, without_autocast
 from accelerate_kt.experts.contents import local_weights
 from accelerate_kt.experts.exchange import Exchange, holds_float_tensor
+from accelerate_kt.experts.gpu_code import REFUSALS, drop_hub_kernels, gpu_device
 from accelerate_kt.experts.kernel import Options, linear
 from accelerate_kt.experts.layer import ExpertLayer, Slot
+from accelerate_kt.experts.placement import keep_on_host, undispatch
 from accelerate_kt.experts.retained import Retained
 from accelerate_kt.experts.streaming import Streamer
+from accelerate_kt.patching.names import marker
 
 
 class _Request(NamedTuple):
@@ -37,7 +40,10 @@ class ListedLayer(ExpertLayer):
     def __init__(self, name: str, module: nn.Module, block: nn.Module) -> None:
         super().__init__(name, module, len(module._modules))
         self.block = block  # the module whose forward pass calls the experts
-        self._forwards: list[Callable[[Tensor], Tensor]] = []
+        self._linears: dict[nn.Module, Callable[..., Tensor]] = {}  # the forward passes that the engine gave them
+        self._calls: dict[nn.Module, functools.partial[Tensor]] = {}  # and those that it gave the experts
+        self._runs_on_host: dict[tuple[Any, ...], bool] = {}  # by an expert's code
+        self._is_running = self._is_trying = False
         self._exchange: Exchange | None = None
         self._needs_grad = False
         self._streamer: Streamer | None = None  # for the expert that is running
@@ -54,25 +60,39 @@ class ListedLayer(ExpertLayer):
         ]
 
     def take_over(self, lora_wrappers: list[nn.Module]) -> None:
+        if not self._calls:
+            self.block.register_forward_pre_hook(self._enter_block)
+            self.block.register_forward_hook(self._leave_block)
         bases = {slot.module: slot for slot in self.matrix_slots()}
         for slot in self.slots():
-            if slot.name == "weight":
-                slot.module.forward = functools.partial(self._linear, slot, Retained())
+            if slot.name == "weight" and slot.module not in self._linears:
+                slot.module.forward = self._linears[slot.module] = functools.partial(self._linear, slot, Retained())
         for part in self.module.modules():
             if hasattr(type(part), "merge") and (base := getattr(part, "base_layer", None)) in bases:
                 self.widen_before_merging(part, [bases[base]])
-        if self._forwards:
-            return
+        self._take_back()
+
+    def _take_back(self) -> None:
+        """Get in front of whatever is now each expert's forward pass. A library can replace it at any time."""
+        if any(marker(part, "_hf_hook") for part in self._linears):
+            with torch.inference_mode(False):
+                undispatch(self.module.modules())
+                keep_on_host(self.slots())
+        for part, forward in self._linears.items():
+            takes_hub_kernels = hasattr(type(part), "kernel_layer_name")
+            if takes_hub_kernels and not isinstance(part.forward, functools.partial):
+                part.forward = forward
         for index, expert in enumerate(self.module.children()):
-            self._forwards.append(expert.forward)
-            expert.forward = functools.partial(self._call, index)
-        self.block.register_forward_pre_hook(self._enter_block)
-        self.block.register_forward_hook(self._leave_block)
+            if expert.forward is not self._calls.get(expert):
+                expert.forward = self._calls[expert] = functools.partial(self._call, index, expert.forward)
 
     def _linear(self, slot: Slot, retained: Retained, input: Tensor) -> Tensor:
+        if self._is_trying:
+            return input.new_zeros(*input.shape[:-1], len(slot.parameter))
         bias: Any = slot.module.bias
         projection = Projection(local_weights(self.weight_for_pass(slot)), None if bias is None else bias[None])
-        return linear(input, projection, Options(self._streamer, retained if self.retains else None))
+        placed = input.cpu() if self._streamer is None else input
+        return linear(placed, projection, Options(self._streamer, retained if self.retains else None)).to(input.device)
 
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
         held = [slot.parameter.detach() for slot in self.matrix_slots() if slot.expert in self.local_experts]
@@ -86,6 +106,7 @@ class ListedLayer(ExpertLayer):
 
     @torch.compiler.disable
     def _enter_block(self, block: nn.Module, args: Any) -> None:
+        self._take_back()
         if self.ranks is not None:
             self._exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
             self._needs_grad = self.trains()
@@ -114,7 +135,9 @@ class ListedLayer(ExpertLayer):
         return self._exchange.precede(values)
 
     @torch.compiler.disable
-    def _call(self, expert: int, *args: Any, **kwargs: Any) -> Tensor:
+    def _call(self, expert: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if self._is_running:  # from a wrapper that was put around an earlier `_call`
+            return forward(*args, **kwargs)
         arguments = [*args, *kwargs.values()]
         if len(arguments) != 1:
             raise TypeError(f"The expert engine needs each expert in `{self.name}` to be called with its tokens alone.")
@@ -133,13 +156,38 @@ class ListedLayer(ExpertLayer):
 
     def _run(self, expert: int, inputs: Tensor) -> Tensor:
         is_streamed = self.streamer is not None and inputs.shape[:-1].numel() >= max(self.streamer.threshold, 1)
-        self._streamer = self.streamer if is_streamed else None
+        module = list(self.module.children())[expert]
+        self._streamer, self._is_running = self.streamer if is_streamed else None, True
         try:
-            placed = inputs.to("cpu" if self._streamer is None else self._streamer.device)
+            placed = inputs.to(self._place_for(module, inputs))
             with without_autocast(placed):
-                return self._forwards[expert](placed).to(inputs.dtype).to(inputs.device)
+                return module.forward(placed).to(inputs.dtype).to(inputs.device)
         finally:
-            self._streamer = None
+            self._streamer, self._is_running = None, False
+
+    def _place_for(self, expert: nn.Module, inputs: Tensor) -> torch.device:
+        """Where the expert's code runs. If that needs a GPU, only its linear layers come to the host."""
+        if self._streamer is not None:
+            return self._streamer.device
+        if (device := gpu_device()) is None:
+            return torch.device("cpu")
+        drop_hub_kernels(expert)
+        code = tuple((type(part).forward, vars(part).get("forward")) for part in expert.modules())
+        if code not in self._runs_on_host:
+            self._runs_on_host[code] = self._try_on_host(expert, inputs)
+        return torch.device("cpu") if self._runs_on_host[code] else device
+
+    def _try_on_host(self, expert: nn.Module, like: Tensor) -> bool:
+        token = torch.zeros(*[1] * (like.ndim - 1), like.shape[-1], dtype=like.dtype, device="cpu")
+        self._is_trying = True
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), without_autocast(token):
+                expert.forward(token)
+        except REFUSALS:
+            return False
+        finally:
+            self._is_trying = False
+        return True
 
     def _serve(self, exchange: Exchange, requests: list[Any], inputs: Tensor | None) -> Tensor:
         """One round. Returns the answer to this rank's own request, which is empty if it made none."""

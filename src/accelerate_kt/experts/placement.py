@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
+from accelerate.hooks import AlignDevicesHook, CpuOffload, SequentialHook, remove_hook_from_module
 from torch import Tensor, nn
 
 from accelerate_kt.experts.layer import Slot
+from accelerate_kt.patching.names import marker
 
 
 def keep_on_host(slots: Iterable[Slot]) -> None:
@@ -29,6 +32,28 @@ class _ApplyOnHost:
             return tensor.to(convert(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype)
 
         return nn.Module._apply(self._module, convert_type, recurse=False)
+
+
+def undispatch(modules: Iterable[nn.Module]) -> None:
+    """Remove the hooks with which Accelerate spreads or offloads these modules. Offloaded weights come to the host."""
+    for module in modules:
+        if (outer := marker(module, "_hf_hook")) is None:
+            continue
+        for hook in _single_hooks(outer):
+            if not isinstance(hook, AlignDevicesHook | CpuOffload):
+                raise ValueError(
+                    f"A {type(module).__name__} in this model has a {type(hook).__name__}, which cannot be combined "
+                    "with host experts. Remove it with `accelerate.hooks.remove_hook_from_module`."
+                )
+            if isinstance(hook, AlignDevicesHook) and hook.offload:  # else what came from disk would stay there
+                hook.original_devices = dict.fromkeys(hook.original_devices, torch.device("cpu"))
+        remove_hook_from_module(module)
+        if module.forward == MethodType(type(module).forward, module):
+            del module.forward
+
+
+def _single_hooks(hook: Any) -> list[Any]:
+    return [each for part in hook.hooks for each in _single_hooks(part)] if isinstance(hook, SequentialHook) else [hook]
 
 
 def give_fp32_masters(slots: Iterable[Slot]) -> None:

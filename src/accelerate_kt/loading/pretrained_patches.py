@@ -1,6 +1,7 @@
 """Patches for Transformers' `from_pretrained`, applied once KT is on and it has been imported."""
 
 import contextvars
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -13,9 +14,12 @@ from packaging.version import Version
 
 import _accelerate_kt_hook as hook
 from accelerate_kt.config import keys
+from accelerate_kt.config.choice import plugin_in_force
 from accelerate_kt.config.plugin import KTransformersPlugin, settings_of
 from accelerate_kt.formats.choice import format_of, quantisation_of
+from accelerate_kt.patching.names import require
 from accelerate_kt.patching.patch import apply, around, patches_in
+from accelerate_kt.patching.record import Feature
 
 Original = Callable[..., Any]
 _MODULE = hook.LOADING
@@ -32,7 +36,8 @@ def patch_loading() -> None:
         and os.name == "posix"
         and not importlib.util.find_spec("transformers.integrations.kt")
     ):
-        apply(patches_in(sys.modules[__name__]), aliases_in=_MODULE)
+        require(Feature.LOADING)
+        apply(patches_in(sys.modules[__name__]), aliases_in=_MODULE, feature=Feature.LOADING)
 
 
 def patch_loading_once_imported() -> None:
@@ -43,9 +48,8 @@ def patch_loading_once_imported() -> None:
 
 def settings_in_force() -> keys.Settings | None:
     """None with KT off."""
-    plugin = AcceleratorState._shared_state.get("kt_config")
-    if plugin is None and "kt_config" not in AcceleratorState._shared_state and keys.ENABLED.from_environment():
-        plugin = KTransformersPlugin()
+    state = AcceleratorState._shared_state
+    plugin = state["kt_config"] if "kt_config" in state else plugin_in_force()
     return settings_of(plugin or KTransformersPlugin()) if plugin or asked_for.get() else None
 
 
@@ -81,11 +85,12 @@ def _is_readable(settings: Mapping[str, Any]) -> bool:
 @around(
     _MODULE,
     "_get_device_map",
-    why='With `device_map="auto"`, which TRL asks for, it would make room for the experts by offloading whole layers.',
+    why='With `device_map="auto"`, which TRL asks for, or a map over several places, it would offload whole layers.',
     until="Never.",
 )
 def get_device_map(original: Original, model: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(device_map, str) and (settings := settings_in_force()) is not None:
+    is_spread = isinstance(device_map, str) or len(set(device_map.values())) > 1 or "disk" in device_map.values()
+    if is_spread and (settings := settings_in_force()) is not None:
         from accelerate_kt.loading.deferring import expert_matrices
 
         if expert_matrices(model, settings):
@@ -110,6 +115,7 @@ def load_pretrained_model(
         raise ValueError("With KT on, a quantised checkpoint must be loaded from its safetensors files, by name.")
     if settings is None or not has_files or args or kwargs.get("expected_keys") is not None:  # then it is an adapter
         return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+    from accelerate_kt.experts.tables import host_tables
     from accelerate_kt.loading.deferring import expert_matrices, load_without_experts, open_checkpoint
 
     places = {str(place) for place in (load_config.device_map or {}).values()}
@@ -117,6 +123,8 @@ def load_pretrained_model(
     slots = {} if is_spread else expert_matrices(model, settings)
     if not (slots or quantisation):
         return original(model, state_dict, checkpoint_files, load_config, **kwargs)
+    if load_config.device_map and (tables := host_tables(model)):
+        load_config = dataclasses.replace(load_config, device_map=dict.fromkeys(tables, "cpu") | load_config.device_map)
     kind, index = quantisation and format_of(quantisation), (load_config.sharded_metadata or {}).get("weight_map", {})
     checkpoint = open_checkpoint(str(load_config.pretrained_model_name_or_path), checkpoint_files, index, kind)
 

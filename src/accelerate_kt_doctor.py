@@ -256,7 +256,8 @@ def probe() -> None:
         types = {
             str(each): str(compute["compute_type"](each)) for each in (torch.bfloat16, torch.float16, torch.float32)
         }
-        tell(compute=types, threads=compute["default_threads"]())
+        limits = runpy.run_path(str(HERE / "accelerate_kt" / "limits.py"))
+        tell(compute=types, threads=limits["default_threads"](), memory=limits["host_memory"]())
     except Exception as error:  # Accelerate may work all the same
         tell(hardware_error=repr(error))
     tell(stage="accelerate")
@@ -295,6 +296,28 @@ def run_probe() -> Facts:
     return facts
 
 
+def training_problems(installed: Installation, facts: Facts) -> Iterator[Finding]:
+    """Runs the trial in one process, and on two ranks if there are two GPUs. It prints a line for each case."""
+    if missing := [name for name in ("transformers", "peft") if not installed.version(name)]:
+        yield Finding(f"--train needs {' and '.join(missing)}.", (_pip("install", *missing),))
+        return
+    print(flush=True)
+    gpus = sum(not device.startswith("mps") for device in facts.get("devices", ()))
+    ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    variables = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    for launcher in [[], ranks][: 1 + (gpus > 1)]:
+        command = [sys.executable, *launcher, "-m", "accelerate_kt.trial_training"]
+        with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, errors="replace") as child:
+            try:
+                errors = child.communicate(timeout=PROBE_SECONDS)[1]
+            except subprocess.TimeoutExpired:
+                child.terminate()  # so that a launcher ends its ranks
+                errors = f"{child.communicate()[1]}\nNo answer in {PROBE_SECONDS} s."
+        if child.returncode:
+            last = "\n".join(errors.strip().splitlines()[-60:])
+            yield Finding(f"A tiny MoE does not train rightly here. Paste all of this into a bug report.\n{last}")
+
+
 def _read(file: str) -> str:
     try:
         return Path(file).read_text("utf-8")
@@ -306,14 +329,14 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB"
 
 
-def _memory() -> str:
+def _memory(facts: Facts) -> str:
     if not hasattr(os, "sysconf"):
         return "unknown"
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = re.findall(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"))
-    limits = (_read(f"/sys/fs/cgroup/{file}").strip() for file in ("memory.max", "memory/memory.limit_in_bytes"))
     parts = [_gib(total), *(f"{_gib(int(size) * 1024)} available" for size in available)]
-    parts += [f"this container may use {_gib(int(size))}" for size in limits if size.isdigit() and int(size) < total]
+    if facts.get("memory", total) < total:
+        parts.append(f"this container may use {_gib(facts['memory'])}")
     return ", ".join(parts)
 
 
@@ -327,7 +350,7 @@ def machine(facts: Facts) -> dict[str, str]:
     return {
         "CPU": f"{model[0]}, {os.cpu_count()} logical cores",
         "CPU features": features + (f"; torch uses {facts['kernels']}" if "kernels" in facts else ""),
-        "Memory": _memory(),
+        "Memory": _memory(facts),
         "Devices": "; ".join(facts.get("devices", [unknown])) or "none, so everything runs on the CPU",
         "Experts compute": f"{compute}; threads: {facts['threads']}" if compute else unknown,
     }
@@ -345,18 +368,25 @@ def versions(installed: Installation) -> dict[str, str]:
 
 def main(arguments: list[str]) -> int:
     epilog = "The exit status is 0 if the fork is active and there is no problem, else 1."
-    argparse.ArgumentParser(prog="accelerate-kt doctor", description=__doc__, epilog=epilog).parse_args(arguments)
+    parser = argparse.ArgumentParser(prog="accelerate-kt doctor", description=__doc__, epilog=epilog)
+    parser.add_argument("--train", action="store_true", help="also train a tiny MoE here, and compare with PyTorch")
+    trains = parser.parse_args(arguments).train
     installed, facts = Installation(), run_probe()
     print(f"The fork is {'active' if facts.get('active') else 'NOT active'} in {sys.executable}")
     for rows in (versions(installed), machine(facts)):
         print("", *(f"{name:<18}{value}" for name, value in rows.items()), sep="\n")
     found = problems(installed, facts)
+    if trains and not found:
+        found = list(training_problems(installed, facts))
     if any(" -m pip " in command for each in found for command in each.commands) and "pip" not in installed.packages:
         found.insert(0, Finding("There is no pip to repair with.", (shlex.join([sys.executable, "-m", "ensurepip"]),)))
     for label, findings in (("Note", notes(installed)), ("Problem", found)):
         for text, commands in findings:
             print(f"\n{label}: {text}", *(f"    {command}" for command in commands), sep="\n")
-    print("\nRun the commands in this order, then check again." if found else "\nNo problems found.")
+    if not found:
+        print("\nNo problems found." + ("" if trains else " To see whether a model trains here, add --train."))
+    elif any(finding.commands for finding in found):
+        print("\nRun the commands in this order, then check again.")
     return 1 if found else 0
 
 

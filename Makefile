@@ -11,16 +11,33 @@ test test-%: export HF_HUB_OFFLINE = 1
 
 .PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
-.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu
+.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu test-gpu test-gpu-all demo-simulated
+
+# Where PYTHON's own torch sees a GPU, the GPU targets use it and install nothing, so that they run offline.
+ifneq ($(filter test-gpu test-gpu-all benchmark-gpu,$(MAKECMDGOALS)),)
+SEES_GPU := import torch, sys; sys.exit(not torch.cuda.is_available())
+GPU_PYTHON := $(firstword $(shell for p in $(PYTHON) $(BIN)/python; do $$p -c "$(SEES_GPU)" 2>/dev/null && echo $$p; done))
+endif
+SIMULATED := PYTHONPATH=tests $(BIN)/python -m simulated_cuda
+GPU_PYTEST = $(if $(GPU_PYTHON),PYTHONPATH=tests:$$PYTHONPATH $(GPU_PYTHON) -m simulated_cuda 0 $(GPU_PYTHON),$(SIMULATED) 2 $(BIN)/python) -m pytest
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+demo-simulated: $(VENV)/.ready
+	$(SIMULATED) 1 $(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not commands" $(ARGS)
 
 test-commands: $(VENV)/.ready
 	$(BIN)/python -m pytest -m commands $(ARGS)
+
+test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
+	$(GPU_PYTEST) tests/gpu $(ARGS)
+
+test-gpu-all: $(if $(GPU_PYTHON),,$(VENV)/.ready)
+	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu $(ARGS)
 
 test-pairs: $(VENV)/.ready
 	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/test_pairs.py tests/test_qlora.py::test_matches_one_process $(ARGS)
@@ -79,9 +96,8 @@ benchmark-accuracy: $(VENV)/.ready
 	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/loss_curve.py
 
-# It installs nothing, so that it runs offline on a machine's own torch: `make benchmark-gpu PYTHON=...`.
-benchmark-gpu:
-	PYTHONPATH=src $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) benchmarks/streaming.py $(ARGS)
+benchmark-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
+	$(if $(GPU_PYTHON),PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON),$(SIMULATED) 1 $(BIN)/python) benchmarks/streaming.py $(ARGS)
 
 benchmark-sharding: .venv-deepspeed/.ready
 	$(BIN)/python benchmarks/plan_memory.py

@@ -1,9 +1,10 @@
 """LoRA on Qwen3-30B-A3B's shape, with random weights: each `kt_expert_device`, beside two stock ways to use a GPU.
 
-It needs no network, and starts no measurement after 8 minutes. With no GPU it runs at a tiny size with the CPU standing
-in for the device, which shows only that it works.
+It needs no network, and starts no measurement after 8 minutes. On a simulated GPU it runs at a tiny size, which shows
+only that it works.
 """
 
+import argparse
 import gc
 import math
 import time
@@ -20,9 +21,11 @@ import accelerate_kt
 from accelerate_kt.experts import choosing_device
 from accelerate_kt.experts.streaming import Streamer
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
-TOKENS = (512, 2048, 8192) if HAS_GPU else (8, 32)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--tiny", action="store_true", default="Simulated" in torch.cuda.get_device_name())
+parser.add_argument("--layers", type=int, help="default: as many as time and memory allow, up to 12")
+OPTIONS, DEVICE = parser.parse_args(), torch.device("cuda:0")
+TOKENS = (8, 32) if OPTIONS.tiny else (512, 2048, 8192)
 SHAPE = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_attention_heads": 32}
 TINY = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 16, "num_attention_heads": 4, "vocab_size": 64}
 STEPS, SECONDS, START = 3, 8 * 60, time.monotonic()  # the first step is not timed
@@ -38,14 +41,13 @@ class CountingStreamer(Streamer):
 
 
 def now():
-    if HAS_GPU:
-        torch.cuda.synchronize()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def bus_rate():
     """Of large copies from page-locked memory."""
-    source = torch.ones(2**28 if HAS_GPU else 2**20, dtype=torch.uint8, pin_memory=HAS_GPU)
+    source = torch.ones(2**20 if OPTIONS.tiny else 2**28, dtype=torch.uint8, pin_memory=True)
     target, times = torch.empty_like(source, device=DEVICE), []
     for _ in range(5):
         start = now()
@@ -55,7 +57,7 @@ def bus_rate():
 
 
 def random_model(layers):
-    sizes = (SHAPE if HAS_GPU else TINY) | {"num_experts_per_tok": 8, "num_key_value_heads": 4, "head_dim": 128}
+    sizes = (TINY if OPTIONS.tiny else SHAPE) | {"num_experts_per_tok": 8, "num_key_value_heads": 4, "head_dim": 128}
     config = Qwen3MoeConfig(**sizes, num_hidden_layers=layers, use_cache=False)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -78,10 +80,8 @@ def placed(model, way):
     if way == RESIDENT:
         return model.to(DEVICE)
     if way == OFFLOAD:
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if HAS_GPU else "gloo", rank=0, world_size=1, store=dist.HashStore()
-        )
-        options = {"mesh": init_device_mesh(DEVICE.type, (1,)), "offload_policy": CPUOffloadPolicy(pin_memory=HAS_GPU)}
+        dist.init_process_group("cpu:gloo,cuda:nccl", rank=0, world_size=1, store=dist.HashStore())
+        options = {"mesh": init_device_mesh(DEVICE.type, (1,)), "offload_policy": CPUOffloadPolicy()}
         for parameter in model.parameters():  # a unit has one type
             parameter.data = parameter.data.bfloat16()
         for module in (*model.base_model.model.model.layers, model):
@@ -100,8 +100,7 @@ def measure(way, layers, sizes):
         if time.monotonic() - START > SECONDS:
             break
         times, CountingStreamer.crossed = [], 0
-        if HAS_GPU:
-            torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_peak_memory_stats()
         try:
             for _ in range(STEPS):
                 ids, start = torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE), now()
@@ -113,7 +112,7 @@ def measure(way, layers, sizes):
             break
         figures[tokens] = (
             min(times[1:]),
-            HAS_GPU and torch.cuda.max_memory_allocated(),
+            torch.cuda.max_memory_allocated(),
             CountingStreamer.crossed / STEPS,
         )
     del model, optimizer
@@ -124,15 +123,15 @@ def measure(way, layers, sizes):
 def layers_in_time():
     """The CPU is the slowest way. It gets a fifth of the time, and every way must fit in memory."""
     seconds = measure("cpu", 1, TOKENS[1:2])[TOKENS[1]][0] * STEPS * sum(TOKENS) / TOKENS[1]
-    rooms = [psutil.virtual_memory().available, *([torch.cuda.mem_get_info()[1] - 16e9] if HAS_GPU else [])]
-    return max(1, min(math.floor(SECONDS / 5 / seconds), int(min(rooms) / 4e9), 12 if HAS_GPU else 2))
+    rooms = [psutil.virtual_memory().available, torch.cuda.mem_get_info()[1] - 16e9]
+    return max(1, min(math.floor(SECONDS / 5 / seconds), int(min(rooms) / 4e9), 2 if OPTIONS.tiny else 12))
 
 
 def main():
     accelerate_kt.install()  # it may run from the source tree
     choosing_device.streamer_for = CountingStreamer
-    rate, layers = bus_rate(), layers_in_time()
-    name = torch.cuda.get_device_name() if HAS_GPU else "No GPU: a tiny model on a stand-in"
+    rate, layers = bus_rate(), OPTIONS.layers or layers_in_time()
+    name = torch.cuda.get_device_name()
     print(f"{name}; {torch.get_num_threads()} CPU threads; {layers} layers; the bus carries {rate / 1e9:.1f} GB/s.\n")
     print("| Experts | Tokens | Tokens/s | Peak GPU memory | Share of the bus's rate |\n|---|---|---|---|---|")
     results = {}

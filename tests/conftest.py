@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 
+import simulated_cuda
 from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -15,6 +15,7 @@ os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.enviro
 # Once, not in each rank.
 PRELOADED = ["accelerate", "transformers.trainer", "peft", "trl.trainer.sft_trainer", "accelerate_kt.prepare", "pytest"]
 multiprocessing.set_forkserver_preload(PRELOADED)
+HAS_REAL_GPU = torch.cuda.is_available() and not simulated_cuda.device_count()
 
 
 @pytest.fixture(autouse=True)
@@ -38,21 +39,6 @@ def ranks():
         pool.close()
 
 
-@pytest.fixture(scope="session")
-def _lazy_backend():
-    torch._lazy.ts_backend.init()
-
-
-@pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "lazy":
-        request.getfixturevalue("_lazy_backend")
-        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "lazy")
-        # On this device, whatever is computed from `chunk`'s results lands on the CPU.
-        monkeypatch.setattr(torch.Tensor, "chunk", torch.Tensor.tensor_split)
-    return request.param
-
-
 @pytest.fixture
 def announced(caplog):
     """Returns what accelerate-kt has said to the user so far."""
@@ -64,15 +50,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection of garbage walks all that has been imported
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if not (item.get_closest_marker("gpu") and not torch.cuda.is_available()):
+    if not (item.get_closest_marker("needs") and HAS_REAL_GPU):
         _fail_if_skipped(report)
     return report
 

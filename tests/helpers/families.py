@@ -67,7 +67,7 @@ def is_on_common_interface(family):
     return "@use_experts_implementation" in _SOURCES[family]
 
 
-def _shrunk(config_class, family, layers=4):
+def _shrunk(config_class, family, layers=4, **options):
     defaults, values = config_class().to_dict(), {}
     for name, default in defaults.items():
         if name in config_class.sub_configs and default is not None:
@@ -82,13 +82,13 @@ def _shrunk(config_class, family, layers=4):
             if size is not None and default > 0:
                 values[name] = size
     values |= {name: value for name, value in _EXTRA.get(family, {}).items() if name in defaults}
-    config = config_class(**values)
+    config = config_class(**values | options)
     if family == "dbrx" and "kv_n_heads" in defaults:  # its model reads fields that its configuration lacks
         config.rope_theta, config.clip_qkv = 1e4, 8.0
     return config
 
 
-def tiny_model(family):
+def tiny_model(family, **options):
     """The family's first model that can be built tiny, has experts and runs on token ids or images alone."""
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     classes = [
@@ -102,14 +102,14 @@ def tiny_model(family):
     errors = []
     for model_class in sorted(classes, key=lambda candidate: not re.search("ForCausalLM|Text", candidate.__name__)):
         try:
-            return _build(model_class, family)
+            return _build(model_class, family, options)
         except Exception as error:
             errors.append(error)
     raise ExceptionGroup(f"No model of {family} can be built tiny. Add what it needs to _EXTRA.", errors)
 
 
-def _build(model_class, family):
-    config = _shrunk(model_class.config_class, family)
+def _build(model_class, family, options):
+    config = _shrunk(model_class.config_class, family, **options)
     config._experts_implementation = "eager"
     with torch.device("meta"):
         outline = model_class(config)
@@ -122,12 +122,12 @@ def _build(model_class, family):
     return model
 
 
-def loss_of(model, step):
+def loss_of(model, step, device="cpu"):
     generator = torch.Generator().manual_seed(step)
     if model.main_input_name == "pixel_values":
-        images = torch.randn(2, 3, 32, 32, generator=generator).to(model.dtype)
-        return model(pixel_values=images, dataset_index=torch.tensor([0, 3]))[0][0].exp().mean()
-    ids = torch.randint(1, VOCAB, (2, 8), generator=generator)
+        images = torch.randn(2, 3, 32, 32, generator=generator).to(device, model.dtype)
+        return model(pixel_values=images, dataset_index=torch.tensor([0, 3], device=device))[0][0].exp().mean()
+    ids = torch.randint(1, VOCAB, (2, 8), generator=generator).to(device)
     extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     output = model(input_ids=ids, use_cache=False, **extra)[0].flatten(0, 1).float()
     return nn.functional.cross_entropy(output, ids.flatten() % output.shape[-1])

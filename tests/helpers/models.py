@@ -50,11 +50,9 @@ class Block(nn.Module):
         if isinstance(self.experts, nn.ModuleList):
             routed = torch.zeros_like(x)
             for number, expert in enumerate(self.experts):
-                # Only operations that the `lazy` device can differentiate.
-                token, place = (found.to(x.device) for found in torch.where(index.cpu() == number))
+                token, place = torch.where(index == number)
                 if len(token):  # as remote-code models do, so ranks call different experts
-                    share = weights.index_select(0, token).gather(1, place[:, None])
-                    routed.index_add_(0, token, (expert(x.index_select(0, token)) * share).to(x.dtype))
+                    routed.index_add_(0, token, (expert(x[token]) * weights[token, place, None]).to(x.dtype))
         else:
             routed = self.experts(x, index, weights)
         return states + (routed + self.shared_expert(x)).view_as(states)

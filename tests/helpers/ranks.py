@@ -75,6 +75,10 @@ def join_job(rank, size, port):
 def _serve(rank, size, port, pipe):
     gc.freeze()  # or each collection walks all that has been imported
     join_job(rank, size, port)
+    answer_calls(pipe)
+
+
+def answer_calls(pipe):
     environment = dict(os.environ)
     while call := pipe.recv_bytes():
         function, args, kwargs = pickle.loads(call)

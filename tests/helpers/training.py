@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.utils import KTransformersPlugin, fsdp2_canonicalize_names
+from accelerate.utils import fsdp2_canonicalize_names
 
+from accelerate_kt import KTransformersPlugin
 from helpers.models import VOCAB, build
 
 BATCH, LENGTH, MAX_NORM = 12, 5, 0.5
@@ -113,6 +114,11 @@ def assert_matches(records, expected, tolerance=2e-5):
         torch.testing.assert_close(record.norms, expected.norms, **close)
     torch.testing.assert_close({n: g for r in records for n, g in r.grads.items()}, expected.grads, **close)
     torch.testing.assert_close(records[0].weights, dict(expected.weights), **close)
+
+
+def assert_placed(model):
+    for name, parameter in model.named_parameters():
+        assert parameter.device.type == ("cpu" if ".experts." in name else "cuda"), name
 
 
 def relative_error(actual, expected):

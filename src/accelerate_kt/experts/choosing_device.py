@@ -17,12 +17,12 @@ _TOLERANCE = 0.05  # well above 16-bit rounding, and far below what wrong weight
 
 
 def streamer_for(device: torch.device) -> Streamer | None:
-    return None if device.type == "cpu" else Streamer(device)
+    return Streamer(device) if device.type in ("cuda", "xpu") else None
 
 
 def require_device(settings: keys.Settings, device: torch.device) -> None:
     if settings.get(keys.EXPERT_DEVICE) == "gpu" and streamer_for(device) is None:
-        raise ValueError("`kt_expert_device` is gpu, but this job has no GPU. Set it to auto or cpu.")
+        raise ValueError("`kt_expert_device` is gpu, but this job has no GPU (CUDA or XPU). Set it to auto or cpu.")
 
 
 def start_streaming(

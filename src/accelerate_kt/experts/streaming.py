@@ -7,7 +7,7 @@ only queues the device's work, so it gathers the next group while that one cross
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -28,21 +28,11 @@ class There(NamedTuple):
     grads: Grads
 
 
-class _AtOnce:
-    """Streams and events, for a device whose copies are done when they return."""
-
-    def stream(self, stream: Any) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args: self
-
-
 class _Slot:
     """A host buffer, and what the device may still be doing with it."""
 
-    def __init__(self, is_pinned: bool) -> None:
-        self._is_pinned, self._buffer, self._used = is_pinned, torch.empty(0, dtype=torch.uint8, device="cpu"), 0
+    def __init__(self) -> None:
+        self._buffer, self._used = torch.empty(0, dtype=torch.uint8, device="cpu"), 0
         self.done: Any = None  # an event
         self.in_use: list[Any] = []  # freed earlier, their memory could go to the next copy while it is still read
         self.returning: list[tuple[Tensor, Tensor, Sequence[int]]] = []  # from, to, for which experts
@@ -65,21 +55,19 @@ class _Slot:
         if self._used > len(self._buffer):  # earlier views keep the old one alive
             with torch.inference_mode(False):
                 length = 1 << self._used.bit_length()  # torch locks a power of two anyway
-                self._buffer = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=self._is_pinned)
+                self._buffer = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True)
         return self._buffer[start : start + size].view(like.dtype).view(shape)
 
 
 class Streamer:
     """One for a model. Experts with at least `threshold` tokens are computed on `device`."""
 
-    def __init__(self, device: torch.device, threshold: float = 0, backend: Any = None) -> None:
+    def __init__(self, device: torch.device, threshold: float = 0) -> None:
         self.device, self.threshold = device, threshold
         self.is_measured = False  # whether the threshold was, so that a checkpoint's may replace it
-        has_streams = device.type in ("cuda", "xpu")
-        self._backend = backend or (torch.get_device_module(device) if has_streams else _AtOnce())
-        self._is_async = not isinstance(self._backend, _AtOnce)
+        self._backend = torch.get_device_module(device)
         self._stream = self._backend.Stream(device)
-        self._slots = deque(_Slot(has_streams) for _ in range(IN_FLIGHT))
+        self._slots = deque(_Slot() for _ in range(IN_FLIGHT))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.device, self.threshold)
@@ -99,7 +87,7 @@ class Streamer:
             for place, entry in zip(room, entries, strict=True):
                 place.copy_(source[entry])
             with self._backend.stream(self._stream):
-                slot.in_use.append(torch.empty_like(room, device=self.device).copy_(room, non_blocking=self._is_async))
+                slot.in_use.append(torch.empty_like(room, device=self.device).copy_(room, non_blocking=True))
             return slot.in_use[-1]
 
         try:
@@ -118,7 +106,7 @@ class Streamer:
             yield there
             for room, computed, grad in zip(rooms, there.grads, grads, strict=True):
                 if room is not None and computed is not None and grad is not None:
-                    room.copy_(computed if self._is_async else computed.cpu(), non_blocking=self._is_async)
+                    room.copy_(computed, non_blocking=True)
                     slot.returning.append((room, grad, group.experts))
         finally:
             slot.done = computing.record_event()

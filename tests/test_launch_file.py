@@ -250,7 +250,7 @@ def test_whatever_stock_starts_starts_the_same(job, tmp_path):
             for value in ("verbose(", -1, 1e-05):
                 settings = yaml.safe_load(base) | {"main_process_port": 29711}
                 (settings.setdefault(section, {}) if section else settings)[key] = value
-                if key != "fsdp_plan" or base == PLAIN:  # which stock ignores, and we follow
+                if key not in ("fsdp_plan", "fsdp_ignored_modules") or base == PLAIN:  # whose meaning we extend
                     files.append(tmp_path / f"{key}-{len(files)}.json")
                     files[-1].write_text(json.dumps(settings))
     stock = json.loads(run(sys.executable, "-c", ON_STOCK, *files, ACCELERATE_KT_DISABLE=1).stdout)
@@ -295,7 +295,7 @@ def test_nested_aliases_are_never_written_out(job, use):
         f"  {name}: &{name} [{', '.join([item] * 9)}]"
         for name, item in zip("abcdefg", ["x", *(f"*{name}" for name in "abcdef")], strict=True)
     ]
-    job(PLAIN)
+    job(PLAIN)  # which imports and caches what every launch needs
     tracemalloc.start()
     try:
         with suppress(ValueError):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
 from accelerate_kt.config import choice
 from accelerate_kt.config.plugin import KTransformersPlugin
@@ -86,7 +86,7 @@ def wait_for_everyone(original: Original, self: PartialState) -> None:
 @around(
     AcceleratorState,
     "__init__",
-    why="Carries the KT plugin, keeps an FSDP2 plugin on CPU, and makes one for context parallelism.",
+    why="Carries the KT plugin, keeps an FSDP2 plugin on CPU, and makes one for KT or context parallelism.",
     until="Never.",
 )
 def accelerator_state_init(
@@ -107,6 +107,8 @@ def accelerator_state_init(
     splits_context = getattr(parallelism, "cp_enabled", False) and deepspeed_plugin is None
     if splits_context:
         fsdp_plugin = fsdp2_plugin(self._shared_state.get("fsdp_plugin") or fsdp_plugin)
+    elif fsdp_plugin is None and kwargs.get("_from_accelerator") and choice.switch_fsdp2_on():
+        fsdp_plugin = FullyShardedDataParallelPlugin()
     if fsdp_plugin is not None:
         cpu = _shards_over_gloo(fsdp_plugin, cpu) or cpu
     original(self, mixed_precision, cpu, dynamo_plugin, deepspeed_plugin, fsdp_plugin, *args, **kwargs)

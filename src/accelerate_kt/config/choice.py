@@ -38,7 +38,8 @@ def choose_plugin(kt_config: Any) -> None:
             )
         hook.once_imported(_ARGUMENTS, _patch_training_arguments)
         _chosen = kt_config
-    switch_fsdp2_on()
+    if _asks_for("FSDP"):  # upstream is about to make a plugin from the variables, by default for FSDP1
+        switch_fsdp2_on()
 
 
 def forget_plugin() -> None:
@@ -59,16 +60,19 @@ def record_plugin(state: AcceleratorState) -> None:
     state.kt_config = plugin_in_force()
 
 
-def switch_fsdp2_on() -> None:
-    """Give a rank of a KT job the FSDP2 variables of `accelerate launch --use_kt`, where they are unset."""
+def switch_fsdp2_on() -> bool:
+    """Give a rank of a KT job the FSDP2 variables of `accelerate launch --use_kt`, where they are unset.
+
+    Returns whether this is such a rank.
+    """
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     if processes < 2 or plugin_in_force() is None or _asks_for("DEEPSPEED") or _asks_for("MEGATRON_LM"):
-        return
-    if _asks_for("FSDP") and "FSDP_VERSION" in os.environ:
-        return
+        return False
     if not _asks_for("FSDP"):
         announce(f"KT with {processes} processes needs FSDP2, so it is switched on.")
-    os.environ.update(FSDP2_DEFAULTS | os.environ | {"ACCELERATE_USE_FSDP": "true"})
+    if not (_asks_for("FSDP") and "FSDP_VERSION" in os.environ):
+        os.environ.update(FSDP2_DEFAULTS | os.environ | {"ACCELERATE_USE_FSDP": "true"})
+    return True
 
 
 def without_ddp(backend: str | None, distributed_type: DistributedType) -> tuple[str | None, DistributedType]:

@@ -48,9 +48,10 @@ def init(
 
         patch_trainer()
         if self.state.kt_config is not None:
-            from accelerate_kt.integrations.trainer_checkpoints import patch_checkpoints
+            from accelerate_kt.integrations import trainer_checkpoints, trainer_losses
 
-            patch_checkpoints()
+            trainer_checkpoints.patch_checkpoints()
+            patch_trainer(trainer_losses.__name__)
             if "trl.models.utils" in sys.modules:
                 from accelerate_kt.integrations.trl import patch_trl
 

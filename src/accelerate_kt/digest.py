@@ -16,9 +16,6 @@ def local_parts(tensor: Any) -> Parts:
     """Values are rounded to bf16, so that a model gives the same number in fp32 and in bf16."""
     if tensor.is_meta or not tensor.numel():
         return {}
-    content: Any = getattr(tensor, "content", None)
-    if hasattr(content, "digest_parts") and content.plain is None:
-        return content.digest_parts  # narrowed experts count as the weights from which they were made
     shape, start = tensor.shape or (1,), (0,) * max(tensor.ndim, 1)
     if hasattr(tensor, "device_mesh"):
         start, tensor = tuple(tensor.__create_chunk_list__()[0].offsets), tensor.to_local()

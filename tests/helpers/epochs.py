@@ -7,6 +7,7 @@ import torch
 from accelerate.utils import DataLoaderConfiguration, set_seed
 from torch.utils.data import DataLoader, IterableDataset
 
+from helpers.checkpoints import FULL, start
 from helpers.models import build
 from helpers.training import batch, make_accelerator, make_optimizer
 
@@ -81,6 +82,31 @@ def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
             break
     stop_workers(accelerator)
     return seen
+
+
+def save_straight_after_resuming(folder, seen):
+    """As a job does that is stopped several times in a row."""
+
+    def job():
+        settings = DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True)
+        accelerator, *_ = start({"kind": "stacked"}, FULL, dataloader_config=settings)
+        return accelerator, accelerator.prepare(DataLoader(range(12), 4 // accelerator.num_processes, shuffle=True))
+
+    def epochs(loader):
+        return (ids.tolist() for _ in range(3) for ids in loader)
+
+    accelerator, loader = job()
+    batches = epochs(loader)
+    for _ in range(seen):
+        next(batches)
+    accelerator.save_state(folder / "0")
+    wanted = [next(batches) for _ in range(4)]
+    for number in range(2):
+        accelerator, loader = job()
+        accelerator.load_state(folder / str(number))
+        accelerator.save_state(folder / str(number + 1))
+    batches = epochs(loader)
+    assert [next(batches) for _ in range(4)] == wanted
 
 
 def assert_continues(pool, folder, data):

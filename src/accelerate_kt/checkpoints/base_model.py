@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor, nn
 
 from accelerate_kt.checkpoints import baseline
-from accelerate_kt.digest import Parts, digest_of, local_parts
+from accelerate_kt.digest import Parts, digest_of
 from accelerate_kt.experts import summary
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.fsdp2.units import reshard
@@ -49,7 +49,7 @@ def compute_as_before(model: nn.Module, described: Mapping[str, Any], folder: Pa
 def require_same_base(model: nn.Module, described: Mapping[str, Any], folder: Path, ranks: Ranks) -> list[Tensor]:
     """Return the parameters that the checkpoint left out. Collective."""
     parameters, saved = _parameters(model), described["left_out"]
-    digests = _digests({name: local_parts(parameters[name]) for name in saved if name in parameters}, ranks)
+    digests = _digests({name: baseline.digest_parts(parameters[name]) for name in saved if name in parameters}, ranks)
     if differing := [name for name in saved if digests.get(name) != saved[name]]:
         base = f" It was `{described['base']}`." if described["base"] else ""
         raise ValueError(

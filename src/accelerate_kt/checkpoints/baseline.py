@@ -40,7 +40,7 @@ class Baseline:
 
     @classmethod
     def of(cls, parameter: nn.Parameter, is_expert: bool) -> "Baseline":
-        held, parts = _held(parameter), local_parts(parameter)
+        held, parts = _held(parameter), digest_parts(parameter)
         dtypes = [tensor.dtype for tensor in held]
         aliases = list(map(write_tracking.aliases, held)) if is_expert else None
         baseline = cls(dtypes, _checksum(held, dtypes), parts, aliases)
@@ -90,6 +90,11 @@ def record(model: nn.Module) -> None:
         records = vars(slot.module).setdefault(_RECORDS, {})
         if slot.name not in records and not (slot.parameter.is_meta or unread(slot.parameter)):
             records[slot.name] = Baseline.of(slot.parameter, slot in experts)
+
+
+def digest_parts(parameter: nn.Parameter) -> Parts:
+    """Quantised or downcast experts count as the weights from which they were made."""
+    return content.digest_parts if (content := compact(parameter)) else local_parts(parameter)
 
 
 def baselines(model: nn.Module) -> dict[nn.Parameter, Baseline]:

@@ -15,6 +15,7 @@ from accelerate_kt.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, 
 
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
+_WRAPPED = re.compile(r"\.(orig_module|modules_to_save)\.")  # PEFT leaves the second in the names of resized embeddings
 _TRAINED = [files.single for files in TRAINED.values()]
 _STATE_FILES = (*fsdp_files("model"), *_TRAINED, SAFE.single, SAFE.index_file, PICKLED.single)
 
@@ -124,7 +125,7 @@ def _renamed(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
     own, foreign = mention([adapter]), mention(others)
     # Of a module that an adapter has its own copy of, the original is frozen.
     return {
-        own.sub(r"\1", printed_name(key)).removeprefix(PEFT_PREFIX).replace(".orig_module.", "."): stored
+        _WRAPPED.sub(".", own.sub(r"\1", printed_name(key)).removeprefix(PEFT_PREFIX)): stored
         for key, stored in tensors.items()
         if not (others and foreign.search(key)) and ".original_module." not in key
     }

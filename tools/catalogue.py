@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from accelerate_kt.patching.record import RECORD as RELIED_ON
 from tools.releases import ROOT
 from tools.survey import Survey, survey
 
@@ -47,6 +48,11 @@ def _page(found: Survey) -> str:
             name = patch.target.removeprefix(file.removesuffix("py").replace("/", "."))
             cells = (f"`{name}`" + " (added)" * patch.is_new, patch.why, patch.until)
             lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    lines += ["", "## Names that features rely on", "", "| Feature | In | Names |", "|---|---|---|"]
+    for feature, entries in RELIED_ON.items():
+        for entry in entries:
+            names = ", ".join(f"`{name}`" for name in entry.names) + f" (since {entry.since})" * bool(entry.since)
+            lines.append(f"| {feature} | `{entry.owner.replace(':', '.')}` | {names} |")
     return "\n".join(lines) + "\n"
 
 

@@ -10,7 +10,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ def survey(run: Callable[..., CompletedProcess]) -> Survey:
 
 def source_of(value: Any) -> str:
     """Without docstrings, whose changes cannot break a patch."""
-    value = inspect.unwrap(getattr(value, "fget", value))
+    value = inspect.unwrap(value.func if isinstance(value, cached_property) else getattr(value, "fget", value))
     try:
         source = textwrap.dedent(inspect.getsource(value))
         nodes = list(ast.walk(ast.parse(source)))

@@ -24,7 +24,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for torch and its CUDA libraries
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - name: Install torch's CPU build, which the simulated GPU needs
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --python .venv --torch-backend cpu --constraint constraints.txt torch
       # The XLA tests use the conda that the runner comes with.
       - run: bash .ci/run

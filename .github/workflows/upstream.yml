@@ -26,8 +26,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for torch and its CUDA libraries
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - name: Install torch's CPU build, which the simulated GPU needs
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --python .venv --torch-backend cpu --constraint constraints.txt torch
       - name: Try the patches on the release
         env:
           TAG: ${{ inputs.tag || 'latest' }}
@@ -44,3 +46,47 @@ jobs:
         with:
           name: rebase
           path: ${{ runner.temp }}/rebase.*
+
+  newest:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        library: [torch, transformers, peft, trl, bitsandbytes, deepspeed]
+    env:
+      LIBRARY: ${{ matrix.library }}
+      ENVIRONMENT: ${{ matrix.library == 'deepspeed' && '.venv-deepspeed' || '.venv' }}
+      TESTS: ${{ matrix.library == 'deepspeed' && 'test-deepspeed' || 'test test-commands' }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install torch's CPU build, which the simulated GPU needs
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --python .venv --torch-backend cpu --constraint constraints.txt torch
+      - run: make "$ENVIRONMENT/.ready"
+      - name: Move one library to its newest release
+        id: upgrade
+        run: |
+          if [ "$LIBRARY" = torch ]; then
+            pipx run uv pip install --python .venv --torch-backend cpu --upgrade-package torch torch
+          else
+            DS_ACCELERATOR=cpu "$ENVIRONMENT/bin/python" -m pip install --upgrade --no-build-isolation "$LIBRARY"
+          fi
+          "$ENVIRONMENT/bin/python" -m pip show "$LIBRARY"
+      - name: Look for every name that we rely on
+        run: |
+          "$ENVIRONMENT/bin/python" -m tools.uses
+      - name: Look for every name that we replace, and show those whose code has changed
+        if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
+        run: |
+          "$ENVIRONMENT/bin/python" -m tools.catalogue
+          git diff tools/targets.json
+      - name: Run the tests
+        if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
+        run: xargs make --keep-going <<< "$TESTS"

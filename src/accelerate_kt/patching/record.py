@@ -67,9 +67,13 @@ RECORD: dict[Feature, list[Names]] = {
         _TREES,
         _GRAPH_TASK,
         has("torch", "_C _lazy_clone"),
-        has("torch:Tensor", "_version _backward_hooks _post_accumulate_grad_hooks"),
+        has("torch:Tensor", "_version _make_wrapper_subclass _backward_hooks _post_accumulate_grad_hooks"),
+        has("torch.ops:aten", "_to_copy"),
         has("torch", "_has_compatible_shallow_copy_type"),
-        has("torch._C", "_autograd _is_alias_of _is_fwd_grad_enabled _data_address _is_cow_tensor _storage_Use_Count"),
+        has(
+            "torch._C",
+            "_autograd _swap_tensor_impl _is_fwd_grad_enabled _data_address _is_cow_tensor _storage_Use_Count",
+        ),
         has("torch._C:_autograd", "_top_saved_tensors_default_hooks", since="2.8"),
         has("torch:UntypedStorage", "_cdata _checkpoint_offset"),
         has("torch.nn:Module", "_apply _call_impl"),
@@ -79,6 +83,7 @@ RECORD: dict[Feature, list[Names]] = {
         has("torch._subclasses.fake_tensor", "FakeTensorMode"),
         sets("torch.utils.data.dataloader", "_iterator"),
         has("accelerate.state:AcceleratorState", "_shared_state _reset_state"),
+        sets("accelerate.state", "_from_accelerator"),
         has("accelerate.checkpointing", "load_custom_state"),
         has("accelerate:Accelerator", "get_state_dict"),
         sets("accelerate.accelerator", "_models _optimizers _schedulers _dataloaders _custom_objects"),
@@ -91,10 +96,12 @@ RECORD: dict[Feature, list[Names]] = {
         sets("transformers.integrations.moe", "has_post_expert_norm", since="5.20"),
         sets("transformers.integrations.moe", "_apply_post_expert_norm", since="5.26"),
         sets("transformers.integrations.moe", "_is_expert_parallel", since="5.18"),
-        sets("transformers.integrations.accelerate", "_no_placement_params", since="5.18"),
+        sets("transformers.integrations.accelerate", "_no_placement_params"),
         sets("transformers.modeling_utils", "_keys_to_ignore_on_save"),
         sets("transformers.integrations.peft", "_hf_peft_config_loaded"),
-        has(_MODEL, "save_pretrained _get_files_timestamps _upload_modified_files"),
+        has(
+            _MODEL, "is_gradient_checkpointing tie_weights save_pretrained _get_files_timestamps _upload_modified_files"
+        ),
     ],
     Feature.LORA: [
         _SWAPPED_FACTORS,
@@ -117,7 +124,7 @@ RECORD: dict[Feature, list[Names]] = {
         sets(_FULLY_SHARD, "_fsdp_param_group fsdp_params sharded_param _module_info param_dtype"),
         has(f"{_FULLY_SHARD}._fsdp_param", "FSDPParam"),
         has(f"{_FULLY_SHARD}._fsdp_param:FSDPParam", "init_dtype_attrs all_gather_inputs init_all_gather_outputs"),
-        has("torch.distributed.tensor:DTensor", "_local_tensor device_mesh to_local"),
+        has("torch.distributed.tensor:DTensor", "_local_tensor _spec device_mesh to_local"),
         sets("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "_checkpoint_wrapped_module checkpoint_fn"),
         has("torch.distributed.checkpoint._nested_dict", "flatten_state_dict unflatten_state_dict"),
         has("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
@@ -132,8 +139,8 @@ RECORD: dict[Feature, list[Names]] = {
         sets("transformers.distributed", "_device_mesh distributed_config"),
     ],
     Feature.TRAINER: [
-        has("transformers.trainer:Trainer", "_save _get_output_dir _push_from_checkpoint"),
-        sets("transformers.trainer", "_eval_dataloaders"),
+        has("transformers.trainer:Trainer", "_save _get_output_dir _push_from_checkpoint _get_num_items_in_batch"),
+        sets("transformers.trainer", "_eval_dataloaders model_accepts_loss_kwargs"),
     ],
     Feature.CONTEXT_PARALLEL: [
         _GRAPH_TASK,

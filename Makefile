@@ -11,7 +11,7 @@ test test-%: export HF_HUB_OFFLINE = 1
 
 .PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
-.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu test-gpu test-gpu-all demo-simulated
+.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu test-gpu test-gpu-all test-trainers test-front-ends demo-simulated
 
 # Where PYTHON's own torch sees a GPU, the GPU targets use it and install nothing, so that they run offline.
 ifneq ($(filter test-gpu test-gpu-all benchmark-gpu,$(MAKECMDGOALS)),)
@@ -39,6 +39,13 @@ test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
 test-gpu-all: $(if $(GPU_PYTHON),,$(VENV)/.ready)
 	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu $(ARGS)
 
+test-trainers: $(VENV)/.ready
+	ALL_JOBS=1 $(BIN)/python -m pytest tests/test_real_trainers.py $(ARGS)
+
+test-front-ends: $(VENV)/.ready .venv-swift/.ready
+	ALL_FRONT_ENDS=1 $(BIN)/python -m pytest tests/test_front_ends.py $(ARGS)
+	ALL_FRONT_ENDS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-swift/bin/python -m pytest tests_downstream/test_swift.py $(ARGS)
+
 test-pairs: $(VENV)/.ready
 	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/test_pairs.py tests/test_qlora.py::test_matches_one_process $(ARGS)
 
@@ -57,9 +64,10 @@ test-xla: .venv-xla/.ready
 test-deepspeed: .venv-deepspeed/.ready
 	.venv-deepspeed/bin/python -m pytest tests_deepspeed $(ARGS)
 
-test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready
+test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready .venv-swift/.ready
 	.venv-downstream/bin/python -m pytest tests_downstream/test_kt_stack.py $(ARGS)
 	.venv-llama-factory/bin/python -m pytest tests_downstream/test_llama_factory.py tests_downstream/test_torchdata.py $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-swift/bin/python -m pytest tests_downstream/test_swift.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -102,6 +110,7 @@ benchmark-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
 benchmark-sharding: .venv-deepspeed/.ready
 	$(BIN)/python benchmarks/plan_memory.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
+	MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python benchmarks/saving_cost.py
 	$(BIN)/python benchmarks/qlora_memory.py
 	. .venv-deepspeed/bin/activate && TORCH_EXTENSIONS_DIR=$$VIRTUAL_ENV/extensions python benchmarks/qlora_memory.py --backend zero3
 
@@ -137,6 +146,10 @@ $(VENV)/.ready: setup.py setup.cfg constraints.txt
 
 .venv-downstream/.ready: tests_downstream/build_env.sh $(VENV)/.ready
 	tests_downstream/build_env.sh kt $(VENV)
+	touch $@
+
+.venv-swift/.ready: tests_downstream/build_env.sh $(VENV)/.ready
+	tests_downstream/build_env.sh swift $(VENV)
 	touch $@
 
 .venv-llama-factory/.ready: tests_downstream/build_env.sh $(VENV)/.ready

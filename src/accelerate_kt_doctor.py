@@ -305,16 +305,19 @@ def training_problems(installed: Installation, facts: Facts) -> Iterator[Finding
     gpus = sum(not device.startswith("mps") for device in facts.get("devices", ()))
     ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     variables = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    for launcher in [[], ranks][: 1 + (gpus > 1)]:
-        command = [sys.executable, *launcher, "-m", "accelerate_kt.trial_training"]
-        with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, errors="replace") as child:
-            try:
-                errors = child.communicate(timeout=PROBE_SECONDS)[1]
-            except subprocess.TimeoutExpired:
-                child.terminate()  # so that a launcher ends its ranks
-                errors = f"{child.communicate()[1]}\nNo answer in {PROBE_SECONDS} s."
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+    commands = [[sys.executable, *launcher, "-m", "accelerate_kt.trial_training"] for launcher in ([], ranks)]
+    children = [subprocess.Popen(each, env=os.environ | variables, **options) for each in commands[: 1 + (gpus > 1)]]
+    for child in children:
+        try:
+            output, errors = child.communicate(timeout=PROBE_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.terminate()  # so that a launcher ends its ranks
+            output, errors = child.communicate()
+            errors += f"\nNo answer in {PROBE_SECONDS} s."
+        print(output, end="", flush=True)
         if child.returncode:
-            last = "\n".join(errors.strip().splitlines()[-60:])
+            last = "\n".join(errors.strip().splitlines()[-80:])
             yield Finding(f"A tiny MoE does not train rightly here. Paste all of this into a bug report.\n{last}")
 
 

@@ -1,9 +1,11 @@
-"""Refusing an optimizer that would leave part of a model untrained."""
+"""Refusing a set-up that would leave part of a model untrained, or part of its loss without effect."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accelerate_kt.experts.attach import host_slots
@@ -41,6 +43,26 @@ def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
             )
 
     getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check)
+
+
+def watch_router_loss(model: nn.Module) -> None:
+    """Refuse a pass whose balancing loss cannot reach the routers. Safe to repeat."""
+    if _require_router_gradient not in model._forward_hooks.values():
+        model.register_forward_hook(_require_router_gradient)
+
+
+def _require_router_gradient(model: Any, args: Any, output: Any) -> None:
+    loss = output.get("aux_loss") if isinstance(output, Mapping) else None
+    is_cut_off = isinstance(loss, Tensor) and not loss.requires_grad and torch.is_grad_enabled() and model.training
+    if (
+        is_cut_off
+        and getattr(model, "is_gradient_checkpointing", False)
+        and getattr(model.config.get_text_config(), "router_aux_loss_coef", None) != 0
+    ):
+        raise ValueError(
+            "Reentrant gradient checkpointing cuts the router's balancing loss off from the model, so that it would "
+            "train nothing. Pass `gradient_checkpointing_kwargs={'use_reentrant': False}`, which is the default."
+        )
 
 
 def _require_all_optimized(accelerator: Any, optimizer: Optimizer) -> None:

@@ -21,13 +21,15 @@ from accelerate_kt.experts.registry import has_split_experts, hosted_layers, ker
 from accelerate_kt.experts.settling import settle
 from accelerate_kt.experts.storing import chosen_form
 from accelerate_kt.experts.summary import describe
-from accelerate_kt.experts.tables import replicate_tables
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
 from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
+from accelerate_kt.fsdp2.reference_adapter import allow_reference_adapter
+from accelerate_kt.fsdp2.table_replicas import replicate_tables
 from accelerate_kt.fsdp2.torch_clipping import patch_torch_clipping
 from accelerate_kt.fsdp2.units import is_sharded, reshard
+from accelerate_kt.guards import watch_router_loss
 from accelerate_kt.limits import local_ranks
 from accelerate_kt.log import announce
 from accelerate_kt.patching.names import marker, require
@@ -90,6 +92,7 @@ def _shard_and_stream(accelerator: Any, model: nn.Module, optimizers: Sequence[O
     if is_new and hosted_layers(model):
         policy = accelerator.state.fsdp_plugin.mixed_precision_policy
         replicate_tables(model, None if policy is None else policy.param_dtype)
+        allow_reference_adapter(model, accelerator.state.fsdp_plugin)
     _start_streaming(accelerator, model)
     return model
 
@@ -166,6 +169,8 @@ def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
                 attach(model, settings)
                 for layer in hosted_layers(model):
                     layer.is_prepared = True
+                if hosted_layers(model):
+                    watch_router_loss(model)
             candidates = [model for model in plain if any(True for _ in model.parameters())]
             if candidates and not _has_met_experts(accelerator, models):
                 raise no_experts_error(candidates[0], settings.get(keys.EXPERT_MODULES))

@@ -156,11 +156,19 @@ def train_with_a_table(base, is_frozen):
 
 @pytest.mark.parametrize(("size", "is_frozen"), [(1, True), (2, False)])
 def test_a_table_that_the_model_keeps_off_the_gpu_stays_on_the_host(ranks, stock, tmp_path, size, is_frozen):
-    families.tiny_model("qwen4_exp", ple_layer_ids=[2], ngram_vocab_size_base=40_000, ple_embed_dim=64).save_pretrained(
-        tmp_path
-    )
+    families.tiny_model(
+        "qwen4_exp", ple_layer_ids=[2], ngram_vocab_size_base=40_000, ple_embed_dim=64, eos_token_id=0
+    ).save_pretrained(tmp_path)
     expected_losses, expected_grad, place, _ = stock(train_with_a_table, str(tmp_path), is_frozen)
     assert (place, expected_grad is None) == ("cuda", is_frozen)
     for losses, grad, *placing in ranks(size).run(train_with_a_table, str(tmp_path), is_frozen):
         assert placing == ["cpu", True]
         torch.testing.assert_close((losses[0], grad), (expected_losses[0], expected_grad), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.needs("trl")
+def test_dpo_precomputes_its_reference_with_the_policy(ranks, stock, tmp_path):
+    job = Job("dpo", options=(("precompute_ref_log_probs", True),))
+    base = jobs.write_checkpoint(tmp_path / "base", job)
+    expected = stock(jobs.run, job, base, tmp_path / "stock", 2)
+    jobs.assert_same_training(ranks(2).run(jobs.run, job, base, tmp_path / "kt", 2)[0], expected, "fp32")

@@ -20,7 +20,7 @@ from helpers.jobs import Job
 
 FRONTS = ("sft", "trainer", "loop", "dpo", "grpo")
 SETTINGS = (1, 2), ("lora", "full"), ("cpu", "gpu", "auto"), ("bf16", "fp32", "fp16")
-FEW, MANY = 8, 24  # experts
+FEW, MANY = 4, 96  # experts
 
 
 def cases():
@@ -46,7 +46,7 @@ def test_matches_stock_and_keeps_experts_off_the_gpu(ranks, stock, tmp_path, job
         settings = {"expert_device": device} | ({"stream_threshold": 12} if device == "auto" else {})
         return ranks(size).run(run_with_small_groups, job, base, tmp_path / name, size, **options, **settings)
 
-    base, tolerance = jobs.write_checkpoint(tmp_path / "base", job), jobs.TOLERANCES[job.precision]
+    base, tolerance = jobs.write_checkpoint(tmp_path / "base", job, FEW), jobs.TOLERANCES[job.precision]
     expected = stock(jobs.run, job, base, tmp_path / "stock", size)
     assert expected.summary.expert_layers == 0
 
@@ -67,12 +67,12 @@ def test_matches_stock_and_keeps_experts_off_the_gpu(ranks, stock, tmp_path, job
         "resumed update",
     )
 
-    assert export([str(tmp_path / "first" / "final"), str(tmp_path / "merged")]) == 0
+    named = ["--base", base] if job.tuning == "full" else []  # a whole model does not say where it came from
+    assert export([str(tmp_path / "first" / "final"), str(tmp_path / "merged"), *named]) == 0
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype=torch.float32)
     logits = merged(torch.tensor(jobs.PROMPT)).logits[:, -1]
     assert (logits - expected.logits).norm() <= 0.04 * expected.logits.norm()  # it is in the base's type, bf16
 
     many = run(jobs.write_checkpoint(tmp_path / "many", job, MANY), "more")
-    one_stack = (MANY - 4) * jobs.WIDTH * jobs.INNER * 2  # what a layer's smaller one has gained, in bf16
-    print("PEAK", [(a.peak - b.peak, b.peak) for a, b in zip(many, outcomes)], one_stack)
+    one_stack = (MANY - FEW) * jobs.WIDTH * jobs.INNER * 2  # what a layer's smaller one has gained, in bf16
     assert all(more.peak - fewer.peak < one_stack for more, fewer in zip(many, outcomes, strict=True))

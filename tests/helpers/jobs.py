@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import transformers
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, PartialState
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
@@ -58,7 +59,6 @@ class Outcome:
     generated: torch.Tensor | None = None
     logits: torch.Tensor | None = None  # of the first token generated
     summary: accelerate_kt.ExpertSummary | None = None
-    reference: accelerate_kt.ExpertSummary | None = None
     peak: int = 0  # bytes on the GPU
 
     @property
@@ -82,12 +82,12 @@ def write_checkpoint(folder, job, experts=4):
     else:
         labels = {"num_labels": 1 if job.front == "reward" else 2} if job.has_scores else {}
         config = transformers.Qwen3MoeConfig(**sizes, **labels, output_router_logits=job.router_loss)
-    _auto_class(job).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    auto_class(job).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def _auto_class(job):
+def auto_class(job):
     if job.multimodal:
         return transformers.AutoModelForImageTextToText
     return AutoModelForSequenceClassification if job.has_scores else AutoModelForCausalLM
@@ -111,7 +111,7 @@ def _lora(job):
 def _load(job, base):
     """In the checkpoint's own type only for LoRA in bf16. Stock has no fp32 masters with which to train more in it."""
     dtype = {} if (job.tuning, job.precision) == ("lora", "bf16") else {"dtype": torch.float32}
-    model = _auto_class(job).from_pretrained(base, **dtype)
+    model = auto_class(job).from_pretrained(base, **dtype)
     return model if job.tuning == "full" else get_peft_model(model, _lora(job))
 
 
@@ -153,7 +153,7 @@ def trainable_weights(model):
     return {name: whole(p) for name, p in model.named_parameters() if p.requires_grad}
 
 
-def make_trainer(job, base, output, ranks=1):
+def make_trainer(job, base, output, ranks=1, model=None):
     """In one process, `ranks` times the accumulation gives the batches that so many ranks see."""
     size = int(os.environ.get("WORLD_SIZE", "1"))
     arguments = {
@@ -174,23 +174,42 @@ def make_trainer(job, base, output, ranks=1):
     rows = _rows(job, STEPS * BATCH * job.accumulation * ranks)
     if job.front not in TRL:
         arguments = transformers.TrainingArguments(**arguments)
-        return transformers.Trainer(_load(job, base), arguments, train_dataset=rows, eval_dataset=rows[: 2 * BATCH])
+        trainer = transformers.Trainer(_load(job, base), arguments, train_dataset=rows, eval_dataset=rows[: 2 * BATCH])
+        if not _uses_kt():  # the mean over micro-batches, which are all of one size. Stock adds some terms up.
+            trainer.model_accepts_loss_kwargs = False
+        return trainer
 
     import datasets
     import trl
 
     datasets.disable_progress_bars()
     name = "Reward" if job.front == "reward" else job.front.upper()
-    parts = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": _lora(job)}
+    parts = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": None if model else _lora(job)}
     parts["eval_dataset"] = datasets.Dataset.from_list(rows[: 2 * BATCH])
+    if arguments.get("precompute_ref_log_probs"):  # TRL shares them between ranks in a file beside the dataset's
+        for part in ("train_dataset", "eval_dataset"):
+            with PartialState(cpu=arguments["use_cpu"]).main_process_first():
+                if not os.path.exists(folder := f"{output}/{part}"):
+                    parts[part].save_to_disk(folder)
+            parts[part] = datasets.load_from_disk(folder)
     if job.front == "grpo":
         arguments |= {"num_generations": BATCH, "max_completion_length": COMPLETION}
         parts["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]
     if job.reference:
-        parts["ref_model"] = _auto_class(job).from_pretrained(base, dtype=torch.float32)
+        parts["ref_model"] = auto_class(job).from_pretrained(base, dtype=torch.float32)
     if job.multimodal:
         parts["processing_class"] = tiny_tokenizer()
-    return getattr(trl, f"{name}Trainer")(base, args=getattr(trl, f"{name}Config")(**arguments), **parts)
+    is_one_batch = job.front == "kto" and ranks > 1  # whose KL term is taken over all ranks' micro-batches at once
+    if is_one_batch:
+        arguments |= {"gradient_accumulation_steps": job.accumulation, "router_aux_loss_coef": 0.0}
+    trainer = getattr(trl, f"{name}Trainer")(model or base, args=getattr(trl, f"{name}Config")(**arguments), **parts)
+    if is_one_batch:
+        trainer._train_batch_size = trainer.args.per_device_train_batch_size = BATCH * ranks // size
+    return trainer
+
+
+def _uses_kt():
+    return getattr(AcceleratorState(), "kt_config", None) is not None
 
 
 @contextlib.contextmanager
@@ -216,19 +235,22 @@ def _scripted_sampling(rank):
         yield
 
 
-def _run_trainer(job, base, output, ranks, resume, outcome):
-    trainer = make_trainer(job, base, output, ranks)
+def train(trainer, outcome, resume=None):
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(_Recorder(outcome))
     _lower_the_scale(trainer.accelerator)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    outcome.losses, outcome.norms = ([entry[key] for entry in steps] for key in ("loss", "grad_norm"))
+
+
+def _run_trainer(job, base, output, ranks, resume, outcome):
+    trainer = make_trainer(job, base, output, ranks)
     with _scripted_sampling(trainer.accelerator.process_index):
-        trainer.train(resume_from_checkpoint=resume and str(resume))
-        steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
-        outcome.losses, outcome.norms = ([entry[key] for entry in steps] for key in ("loss", "grad_norm"))
+        train(trainer, outcome, resume)
+    with _scripted_sampling(0):  # one process evaluates in batches of a rank's size
         outcome.evaluation = trainer.evaluate()["eval_loss"]
     trainer.save_model(f"{output}/final")
-    if getattr(trainer, "ref_model", None) is not None:
-        outcome.reference = accelerate_kt.describe(trainer.ref_model)
     return trainer.accelerator, trainer.model
 
 

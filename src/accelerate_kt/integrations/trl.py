@@ -5,15 +5,24 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import xxhash
 from torch import nn
 
+from accelerate_kt.config import keys
+from accelerate_kt.experts.contents import unread
+from accelerate_kt.experts.layer import Slot
+from accelerate_kt.experts.placement import hidden
+from accelerate_kt.experts.settling import settle
+from accelerate_kt.fsdp2.units import is_sharded, reshard
+from accelerate_kt.loading.pretrained_patches import settings_in_force
 from accelerate_kt.patching.patch import apply, around, patches_in
-from accelerate_kt.prepare import prepare_reference
+from accelerate_kt.prepare import place_experts, prepare_reference
 
 
 @functools.cache
 def patch_trl() -> None:
-    apply(patches_in(sys.modules[__name__]), aliases_in="trl")
+    apply(patches_in(sys.modules[__name__]), aliases_in="trl", feature="TRL with KT on")
 
 
 @around(
@@ -26,3 +35,60 @@ def prepare_fsdp(original: Callable[..., nn.Module], model: nn.Module, accelerat
     if accelerator.state.kt_config is not None and accelerator.is_fsdp2:
         model = prepare_reference(accelerator, model)
     return original(model, accelerator)  # which leaves a sharded model as it is
+
+
+@around(
+    "trl.trainer.callbacks:SyncRefModelCallback",
+    "sync_target_model",
+    why="After a pass with no backward, part of a sharded reference model is still gathered, and the policy is not.",
+    until="TRL reshards first.",
+)
+def sync_target_model(original: Callable[..., None], model: nn.Module, target_model: nn.Module, alpha: float) -> None:
+    reshard(model)
+    reshard(target_model)
+    original(model, target_model, alpha)
+
+
+@around(
+    "trl.trainer.utils",
+    "hash_module",
+    why="It would read all experts whole on every rank. Log-probabilities that are cached under it would be used for "
+    "experts of another format.",
+    until="Never.",
+    since="0.29",
+)
+def hash_module(original: Callable[[nn.Module], str], module: nn.Module) -> str:
+    if (settings := settings_in_force()) is None:
+        return original(module)
+    in_files = {
+        Slot(part, name): content
+        for part in module.modules()
+        for name, parameter in part.named_parameters(recurse=False)
+        if (content := unread(parameter))
+    }
+    experts = xxhash.xxh3_128(str(settings.get(keys.EXPERT_WEIGHT_FORMAT)).encode())
+    for content in in_files.values():
+        for expert in range(content.shape[:-2].numel()):
+            experts.update(content.read(expert).contiguous().view(torch.uint8).numpy().data)
+    with hidden(in_files):
+        return original(module) + experts.hexdigest()
+
+
+def _placing_the_policy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.accelerator.state.kt_config is not None and self.ref_model is None and not is_sharded(self.model):
+        place_experts(self.accelerator, self.model)
+        settle(self.model, may_train=False)
+        self.model.to(self.accelerator.device)
+    return original(self, *args, **kwargs)
+
+
+precompute_for_dpo, precompute_for_kto = (
+    around(
+        f"trl.trainer.{name.lower()}_trainer:{name}Trainer",
+        "_precompute_ref_logps",
+        why="Under FSDP it runs a PEFT model that is still on the CPU, and not on the engine.",
+        until="TRL prepares the model first.",
+        since="1.20",
+    )(_placing_the_policy)
+    for name in ("DPO", "KTO")
+)

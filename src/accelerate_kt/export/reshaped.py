@@ -19,7 +19,7 @@ from accelerate_kt.loading.tensors import Stored
 from accelerate_kt.pretrained import CONFIG, meta_models
 
 Shapes = Mapping[str, torch.Size]
-_HEADS = {  # by PEFT's `task_type`
+_HEADS: dict[str, Any] = {  # by PEFT's `task_type`
     "SEQ_CLS": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     "TOKEN_CLS": transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
 }

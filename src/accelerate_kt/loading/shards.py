@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -34,7 +34,7 @@ class _Mapping:
 
     def __init__(self) -> None:
         self._lock, self._path, self._bytes = threading.Lock(), "", 0  # Transformers reads on several threads
-        self._file: torch.UntypedStorage | None = None
+        self._file: Any = None  # a storage
 
     def read(self, path: str, size: int, place: _Place) -> Tensor:
         with self._lock:

@@ -135,8 +135,7 @@ def experts_read(folder):
 
 
 def test_each_rank_reads_only_its_own_experts(ranks, checkpoint):
-    sample = [0, 0]  # which shows that ranks have the same files
-    assert ranks(2).run(experts_read, checkpoint()) == [sample + [0, 1, 2] * 4, sample + [3, 4] * 4]
+    assert ranks(2).run(experts_read, checkpoint()) == [[0, 1, 2] * 4, [3, 4] * 4]
 
 
 def from_own_checkpoint(folders):
@@ -146,6 +145,26 @@ def from_own_checkpoint(folders):
 def test_ranks_with_different_checkpoints_all_get_rank_0s(ranks, checkpoint):
     expected = train_plain(for_mode(plain_model(checkpoint()), "qwen", "lora"))
     assert_matches(ranks(2).run(from_own_checkpoint, [checkpoint(), checkpoint(seed=1)]), expected, 5e-5)
+
+
+def experts_from_own_copy(folders):
+    with heard() as said:
+        _, model, _ = load_and_prepare(folders[torch.distributed.get_rank()], "qwen", "frozen")
+    weights = {name: p for name, p in model.named_parameters() if ".experts." in name}
+    compact = [bool(contents.compact(weight)) for weight in weights.values()]
+    return {name: p.full_tensor() for name, p in weights.items()}, compact, sum("differs" in line for line in said)
+
+
+@pytest.mark.parametrize(("method", "differs"), [(None, False), (None, True), ("fp8", True)])
+def test_a_copy_that_differs_in_one_value_gets_rank_0s(ranks, checkpoint, tmp_path, method, differs):
+    folder, name = checkpoint("qwen", method), "model.layers.1.mlp.experts.4.down_proj.weight"
+    for file in shutil.copytree(folder, tmp_path / "copy").glob("*.safetensors"):
+        if differs and name in (tensors := {key: value.clone() for key, value in load_file(file).items()}):
+            tensors[name].view(torch.uint8)[17, 5] ^= 1
+            save_file(tensors, file)
+    weights, compact, warnings = ranks(2).run(experts_from_own_copy, [folder, tmp_path / "copy"])[0]
+    torch.testing.assert_close(weights, {key: plain_model(folder).state_dict()[key] for key in weights}, rtol=0, atol=0)
+    assert (compact, warnings) == ([True, True, True, not differs], differs)
 
 
 def run_on_one_rank_first(folder, mode, form, rank):
@@ -185,6 +204,14 @@ def test_trls_activation_offloading_leaves_experts_unread(checkpoint):
     OffloadActivations.update_model_params(offloading := SimpleNamespace(), model)  # a real one needs a GPU
     assert len(offloading.param_storages) == len(list(model.parameters()))
     assert sum(bool(unread(parameter)) for parameter in model.parameters()) == 4
+
+
+def test_preparing_for_kbit_training_leaves_experts_unread(checkpoint):
+    expected = logits(plain_model(checkpoint()))
+    launched()
+    model = prepare_model_for_kbit_training(load(checkpoint(), dtype=torch.bfloat16))
+    assert [parameter.dtype for parameter in model.parameters() if unread(parameter)] == [torch.float32] * 4
+    torch.testing.assert_close(logits(model), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_changes_before_prepare_are_kept(checkpoint):
@@ -269,12 +296,10 @@ def test_loading_into_split_experts_does_not_round(ranks, checkpoint, form):
     assert (ranks(2).run(load_nearby_weights, checkpoint(), form)[0] - 1e-4).abs().max() < 1e-6
 
 
-def test_no_write_to_quantised_experts_is_lost(checkpoint, tmp_path):
+def test_quantised_experts_can_be_saved_and_put_back(checkpoint, tmp_path):
     launched("int4")
     experts = ours(checkpoint()).requires_grad_(False).model.layers[0].mlp.experts
     values = experts.down_proj.clone()
-    with pytest.raises(RuntimeError, match="Inplace update"):
-        experts.down_proj[0].zero_()
     save_file(experts.state_dict(), tmp_path / "saved")
     assert torch.equal(load_file(tmp_path / "saved")["down_proj"], values)
     backup, experts.down_proj.data = experts.down_proj.data, torch.zeros_like(values)
@@ -333,7 +358,7 @@ def test_whatever_takes_more_memory_than_was_asked_for_says_so(checkpoint):
     contents._say_that_weights_are_read_whole.cache_clear()
     with heard() as said:
         load_and_prepare(checkpoint(), "qwen", "lora", "fp8")
-        prepare_model_for_kbit_training(load(checkpoint(), dtype=torch.bfloat16))
+        load(checkpoint()).model.layers[0].mlp.experts.down_proj.norm()
         os.environ["ACCELERATE_KT_EXPERT_MODULES"] = "nothing"
         AcceleratorState._reset_state(True)
         load(checkpoint("qwen", "fp8"))
@@ -455,18 +480,6 @@ def test_an_automatic_device_map_offloads_nothing(checkpoint):
     record, summary = load_and_train(checkpoint(), "qwen", "lora", None, loader)
     assert_matches([record], expected, 5e-5)
     assert summary.weight_format == "bf16"
-
-
-def refuse_slices(folder):
-    _, model, _ = load_and_prepare(folder, "qwen", "frozen", "int4")
-    weight = model.model.layers[0].mlp.experts.down_proj
-    for view in (weight, weight.data):
-        with pytest.raises(RuntimeError, match="cannot be changed or sliced"):
-            view[:, 0].zero_()
-
-
-def test_no_write_to_split_quantised_experts_is_lost(ranks, checkpoint):
-    ranks(2).run(refuse_slices, checkpoint())
 
 
 def refuse_damaged(folder, message):

@@ -1,12 +1,10 @@
-"""How the CPU computes: in which type, and on how many threads. The doctor runs this file without the package."""
+"""How the CPU computes: in which type, and which derivatives. The doctor runs this file without the package."""
 
 import functools
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import psutil
 import torch
 
 
@@ -51,14 +49,3 @@ def _has_fast_bf16() -> bool:
         return False
     # On x86, oneDNN also says yes to plain AVX-512, where it emulates bf16 more slowly than it runs fp32.
     return platform.machine().lower() not in ("x86_64", "amd64") or torch.cpu._is_avx512_bf16_supported()
-
-
-def default_threads(nodes: int = 1) -> int:
-    """This rank's share of the physical cores that it may run on. The ranks are bound to so many NUMA nodes."""
-    logical = psutil.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores = allowed * (psutil.cpu_count(logical=False) or logical) // logical
-    share = max(1, cores * nodes // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    # Launchers set 1 unasked, so only a higher value is the user's own limit.
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(share, int(limit)) if limit.isdigit() and int(limit) > 1 else share

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Protocol, Self
+from collections.abc import Hashable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,10 +11,10 @@ from torch.distributed.tensor import DTensor, Shard
 
 from accelerate_kt.digest import Parts
 from accelerate_kt.experts.ranks import HostRanks
-from accelerate_kt.experts.stand_ins import Content, content_of
+from accelerate_kt.experts.stand_ins import Content, StandIn, content_of
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices, Weights
-from accelerate_kt.gemm.grouped import all_widened
+from accelerate_kt.gemm.grouped import widened
 from accelerate_kt.log import announce
 
 
@@ -30,86 +31,70 @@ class Source(Protocol):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Unread(Content):
-    """`prepare` reads this rank's part. Any other use reads it all, as stock loading would have."""
+    """Still in the checkpoint. `prepare` reads this rank's part; any other use reads it all, as stock loading does."""
 
+    is_in_memory = False
     source: Source
-    earlier_types: tuple[torch.dtype, ...] = ()
+    files: Hashable  # equal on ranks that have opened the very same files
 
-    def read(self, expert: int) -> Tensor:
-        """In no more bits than it needs."""
-        values = self.source.read(expert)
-        for dtype in (*self.earlier_types, self.dtype):
-            values = values if torch.promote_types(values.dtype, dtype) == dtype else values.to(dtype)
-        return values
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        return self.source.read(expert)
 
     def values(self) -> Tensor:
         _say_that_weights_are_read_whole()
-        result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        for expert, matrix in enumerate(result.view(-1, *self.shape[-2:])):
-            matrix.copy_(self.read(expert))
-        return result
-
-    def stays_after(self, is_write: bool) -> bool:
-        return False
-
-    def cast(self, dtype: torch.dtype) -> Self:
-        return dataclasses.replace(self, dtype=dtype, earlier_types=(*self.earlier_types, self.dtype))
+        return super().values()
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Narrowed(Content):
-    """In a smaller floating type. Writing to it, or taking a view of it, widens it for good."""
+    """In a smaller floating type than was asked for."""
 
-    is_in_memory = True
-    matrices: Tensor
+    matrices: Tensor  # this rank's
     digest_parts: Parts
     origin: Unread | None = None  # if it was rounded
 
-    def values(self) -> Tensor:
-        return self.matrices.to(self.dtype, copy=True).view(self.shape)
-
-    def stays_after(self, is_write: bool) -> bool:
-        return False
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        return self.matrices[expert]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Quantised(Content):
-    """Reading it decodes a copy. Writing to it, as a merge does, widens it for good."""
+    """As integers or small floats, with scales."""
 
+    is_quantised = True
     matrices: Matrices  # this rank's
     digest_parts: Parts  # of the weights from which they were made
-    ranks: HostRanks | None = None  # between which a stack is split
     origin: Unread | None = None  # from which a rank can read its part again
 
-    def values(self) -> Tensor:
-        local = all_widened(self.matrices, self.dtype)
-        return local.view(self.shape) if self.ranks is None else as_shard(local, self.shape, self.ranks)
-
-    @property
-    def guards_copies(self) -> bool:
-        return self.ranks is None  # a DTensor cannot be an inference tensor
-
-    def stays_after(self, is_write: bool) -> bool:
-        if is_write and self.ranks is not None:
-            raise RuntimeError(
-                f"These experts are held as {self.matrices.format.name} and split between ranks, so they cannot be "
-                "changed or sliced. Do that before `prepare`, or set `kt_expert_weight_format` to bf16."
-            )
-        return not is_write
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        return widened(self.matrices, expert, dtype)
 
 
 @functools.cache
 def _say_that_weights_are_read_whole() -> None:
     announce(
         "An expert weight is used outside the engine before `prepare`, so it is read whole, in the model's type. To "
-        "load in less memory, leave experts alone until then. In place of `prepare_model_for_kbit_training`, call "
-        "`model.gradient_checkpointing_enable()`."
+        "load in less memory, leave experts alone until then."
     )
 
 
 def as_shard(local: Tensor, shape: torch.Size, ranks: HostRanks) -> DTensor:
     strides = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local, ranks.mesh, [Shard(0)], shape=shape, stride=strides)
+
+
+def lazy_shard(content: Content, shape: torch.Size, ranks: HostRanks) -> DTensor:
+    """A DTensor of the type that was asked for, whose local tensor is a stand-in."""
+    shard = as_shard(torch.empty((), dtype=content.dtype, device="cpu").expand(content.shape), shape, ranks)
+    shard._local_tensor = StandIn(content, False)  # `from_local` would take a view, and so decode it
+    return shard
+
+
+def like_shard(values: Tensor, like: Tensor) -> Tensor:
+    """This rank's `values`, as its part of a tensor that is spread like `like`."""
+    if not isinstance(like, DTensor):
+        return values
+    return DTensor.from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def unread(tensor: Tensor) -> Unread | None:
@@ -130,7 +115,8 @@ def form_of(tensor: Tensor) -> torch.dtype | Format:
 
 
 def decoded(tensor: Tensor) -> Tensor:
-    return tensor if (content := compact(tensor)) is None else content.values()
+    """A copy with ordinary values, if the tensor is narrowed or quantised. Otherwise the tensor itself."""
+    return tensor if (content := compact(tensor)) is None else like_shard(content.values(), tensor)
 
 
 def local_weights(parameter: Tensor) -> Weights:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from accelerate_kt.digest import Parts
-from accelerate_kt.experts.contents import compact, decoded, form_of, quantised
+from accelerate_kt.experts.contents import compact, form_of, quantised
 from accelerate_kt.experts.ranks import HostRanks
-from accelerate_kt.experts.stand_ins import StandIn, make_plain
+from accelerate_kt.experts.stand_ins import StandIn, content_of
 from accelerate_kt.experts.storing import Form, name_of
 from accelerate_kt.experts.streaming import Streamer
 from accelerate_kt.formats.matrices import Weights
@@ -42,9 +41,8 @@ class ExpertLayer(ABC):
     def __init__(self, name: str, module: nn.Module, num_experts: int) -> None:
         self.name, self.module, self.num_experts = name, module, num_experts
         self.ranks: HostRanks | None = None  # set once the experts are split
-        self.first_digests: dict[Slot, Parts] = {}  # of this rank's weights as they were loaded
+        self.is_settled = False  # whether its weights have been put into their form before
         self.form: Form | None = None  # that the user chose for frozen weights
-        self.asked_types: dict[Slot, torch.dtype] = {}  # of split stacks that are kept in another
         self.keeps_published = False  # a quantised checkpoint's experts are then never widened to train
         self.retains = False
         self.is_prepared = False
@@ -71,8 +69,7 @@ class ExpertLayer(ABC):
 
     @property
     def asked_type(self) -> torch.dtype:
-        slot = self.matrix_slots()[0]
-        return self.asked_types.get(slot, slot.parameter.dtype)
+        return self.matrix_slots()[0].parameter.dtype
 
     @property
     def token_device(self) -> torch.device:
@@ -84,28 +81,9 @@ class ExpertLayer(ABC):
 
     def widen(self, slot: Slot) -> None:
         """Give a weight the type in which it was asked for, before it changes."""
-        if held := compact(parameter := slot.parameter):
-            if getattr(held, "ranks", None) is None:
-                make_plain(parameter, held.values())
-            else:
-                slot.module._parameters[slot.name] = nn.Parameter(held.values(), parameter.requires_grad)
-        elif slot in self.asked_types:
-            others = {name: None for name in slot.module._parameters if name != slot.name}
-            kept, dtype = dict(slot.module._parameters), self.asked_types.pop(slot)
-            slot.module._parameters.update(others)
-            nn.Module._apply(slot.module, lambda tensor: tensor.to(dtype), recurse=False)  # which keeps its identity
-            slot.module._parameters.update({name: kept[name] for name in others})
-
-    def widen_before_loading(self) -> None:
-        """`load_state_dict` would round the new weights."""
-        for slot in self.matrix_slots():
-            slot.module.register_load_state_dict_pre_hook(functools.partial(self._load, slot))
-
-    def _load(self, slot: Slot, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        if prefix + slot.name in state:
-            self.widen(slot)
-            if isinstance(value := state[prefix + slot.name], Tensor):
-                state[prefix + slot.name] = decoded(value)
+        if held := compact(slot.parameter):
+            held.materialize()
+            content_of(slot.parameter)
 
     def widen_before_merging(self, wrapper: Any, slots: Iterable[Slot]) -> None:
         """Most of an adapter's update would be rounded away in a narrower form."""
@@ -117,7 +95,7 @@ class ExpertLayer(ABC):
         return type(wrapper).merge(wrapper, *args, **kwargs)
 
     def weight_for_pass(self, slot: Slot) -> Tensor:
-        """It may have been unfrozen since it was stored."""
+        """Return a weight to compute with. One that has been unfrozen since it was narrowed is widened first."""
         weight = getattr(slot.module, slot.name)
         if weight.requires_grad and torch.is_grad_enabled() and weight.is_leaf:
             if held := quantised(weight):

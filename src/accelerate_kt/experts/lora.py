@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from accelerate_kt.experts.arithmetic import Projection
+from accelerate_kt.experts.contents import like_shard
 from accelerate_kt.experts.exchange import Exchange
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.lora_check import require_same_as_peft
-from accelerate_kt.experts.shards import like_shard, local
+from accelerate_kt.experts.shards import local
 
 
 def is_param_wrapper(module: nn.Module) -> bool:

@@ -7,6 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from accelerate_kt.ranks import Ranks, patient_group
 
+MESH_NAMES = ("kt_experts",)
+
 
 class HostRanks(Ranks):
     group: dist.ProcessGroup
@@ -15,7 +17,7 @@ class HostRanks(Ranks):
         # A group of its own: the default one may be NCCL, and FSDP2 uses it while tokens travel.
         super().__init__(patient_group())
         # Named, because unnamed meshes over the same ranks compare equal, and this must never pass for FSDP2's.
-        self.mesh = DeviceMesh.from_group(self.group, "cpu", mesh_dim_names=("kt_experts",))
+        self.mesh = DeviceMesh.from_group(self.group, "cpu", mesh_dim_names=MESH_NAMES)
 
     def parts(self, total: int) -> list[range]:
         """Each rank's part of `range(total)`, as `Shard(0)` cuts it. The last ranks may get less, or nothing."""

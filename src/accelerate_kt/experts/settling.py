@@ -1,5 +1,6 @@
 """Giving a model's experts their final place: read, cut to this rank's part, and narrowed."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -9,14 +10,24 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from accelerate_kt.digest import digest_of, local_parts
-from accelerate_kt.experts.contents import Narrowed, Quantised, as_shard, compact, form_of, quantised, unread
+from accelerate_kt.experts.assignment import patch_data_assignment
+from accelerate_kt.experts.contents import (
+    Narrowed,
+    Quantised,
+    as_shard,
+    compact,
+    form_of,
+    lazy_shard,
+    quantised,
+    unread,
+)
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.ranks import HostRanks
 from accelerate_kt.experts.registry import hosted_layers
 from accelerate_kt.experts.room import require_room
+from accelerate_kt.experts.same_files import readable_by_each
 from accelerate_kt.experts.shards import owned_by, split_parameter
-from accelerate_kt.experts.stand_ins import StandIn, make_plain, stand_in_for
+from accelerate_kt.experts.stand_ins import hold_as, make_plain
 from accelerate_kt.experts.storing import Form, form_for, name_of, store
 from accelerate_kt.formats.format import Format
 from accelerate_kt.formats.matrices import Matrices
@@ -53,9 +64,7 @@ def settle(model: nn.Module, ranks: HostRanks | None = None, may_train: bool = T
                 for each in slots:
                     each.module._parameters[each.name] = stored
     for layer in layers:
-        for slot in layer.slots():
-            if not slot.is_adapter and (ranks is not None or slot not in layer.first_digests):
-                layer.first_digests[slot] = local_parts(slot.parameter)
+        layer.is_settled = True
 
 
 def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
@@ -68,7 +77,7 @@ def _form(layer: ExpertLayer, slot: Slot, may_train: bool) -> Form:
     if is_other_form or (trains and not (layer.keeps_published and quantised(slot.parameter))):
         _unsettle(slot.parameter)
     # To evaluate a model must not narrow the masters with which it trains.
-    has_masters = slot.parameter.requires_grad and not may_train and slot in layer.first_digests
+    has_masters = slot.parameter.requires_grad and not may_train and layer.is_settled
     form = form_for(slot.parameter, None if has_masters else layer.form, trains)
     if trains and layer.keeps_published and layer.form is None and (content := unread(slot.parameter)):
         form = content.source.format or form
@@ -92,7 +101,7 @@ def _say_if_widened_to_train(layers: list[ExpertLayer]) -> None:
 def _unsettle(parameter: nn.Parameter) -> None:
     """If it ran before `prepare`, it may have been stored for another use."""
     if (held := compact(parameter)) and held.origin:
-        stand_in_for(parameter, held.origin.cast(held.dtype))
+        hold_as(parameter, held.origin.cast(held.dtype))
 
 
 def _needs_storing(parameter: nn.Parameter, form: Form) -> bool:
@@ -106,25 +115,29 @@ def _experts_here(layer: ExpertLayer, slot: Slot) -> range:
 def _stored(layer: ExpertLayer, slot: Slot, form: Form, progress: Callable[[], Any]) -> nn.Parameter:
     """The same object if possible, since an optimizer may hold it."""
     parameter, experts, origin = slot.parameter, _experts_here(layer, slot), unread(slot.parameter)
+    origin = origin and dataclasses.replace(origin)  # the parameter's own will point to its successor
     first = 0 if origin else experts.start  # else it is this rank's part already
     weights, parts = store(parameter, range(experts.start - first, experts.stop - first), form, first, progress)
     ranks, shape, dtype = layer.ranks if slot.expert is None else None, parameter.shape, parameter.dtype
+    own_shape = shape if ranks is None else torch.Size(weights.shape)
+    content: Narrowed | Quantised
     if isinstance(weights, Matrices):
         if earlier := compact(parameter):
             parts, origin = earlier.digest_parts, earlier.origin
         origin = origin if layer.ranks is None else None
-        content = Quantised(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, ranks=ranks, origin=origin)
-        return StandIn(content, parameter.requires_grad) if ranks else stand_in_for(parameter, content)
-    if ranks is not None:  # a stack that is split stays a DTensor, which is what other code expects of it
-        if weights.dtype != dtype:
-            layer.asked_types[slot] = dtype
-        return nn.Parameter(as_shard(weights, shape, ranks), parameter.requires_grad)
-    if weights.dtype != dtype:
+        content = Quantised(shape=own_shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
+    elif weights.dtype != dtype:
         origin = origin if origin and origin.source.dtype != weights.dtype and layer.ranks is None else None
-        narrowed = Narrowed(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
-        return stand_in_for(parameter, narrowed)
-    make_plain(parameter, weights.view(shape))
-    return parameter
+        content = Narrowed(shape=own_shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
+    elif ranks is None:
+        hold_as(parameter, weights.view(shape))
+        return parameter
+    else:
+        return nn.Parameter(as_shard(weights, shape, ranks), parameter.requires_grad)
+    if ranks is None:
+        hold_as(parameter, content)
+        return parameter
+    return nn.Parameter(lazy_shard(content, shape, ranks), parameter.requires_grad)
 
 
 def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
@@ -132,9 +145,8 @@ def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
     slots = [slot for layer in layers for slot in layer.slots()]
     for slot in slots:
         _unsettle(slot.parameter)
-    shares = ranks.share(([bool(unread(slot.parameter)) for slot in slots], _sample(layers)))
-    has_same_files = all(sample == shares[0][1] for _, sample in shares)
-    is_unread = dict(zip(slots, map(all, zip(*(flags for flags, _ in shares), strict=True)), strict=True))
+    readable = readable_by_each(layers, ranks)
+    patch_data_assignment()
     replacements: dict[nn.Parameter, nn.Parameter] = {}
     for layer in layers:
         owners = [rank for rank, part in enumerate(ranks.parts(layer.num_experts)) for _ in part]
@@ -142,7 +154,7 @@ def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
             layer.widen(slot)  # ranks send and receive the type that all of them asked for
             whole, owner = slot.parameter, None if slot.expert is None else owners[slot.expert]
             if whole not in replacements:
-                if not (has_same_files and is_unread[slot]):
+                if slot not in readable:
                     part = split_parameter(whole, owner, ranks)
                 elif owner in (None, ranks.rank):
                     part = owned_by(whole, owner)
@@ -153,14 +165,7 @@ def _split(layers: list[ExpertLayer], ranks: HostRanks) -> None:
                     make_plain(whole, torch.empty(0, dtype=whole.dtype, device=whole.device))
             slot.module._parameters[slot.name] = replacements[whole]
         layer.ranks = ranks
-        layer.widen_before_loading()
 
 
 def _no_rows(like: Tensor) -> Tensor:
     return torch.empty(0, *like.shape[1:], dtype=like.dtype, device="cpu")
-
-
-def _sample(layers: list[ExpertLayer]) -> list[int]:
-    """Tells one checkpoint from another, by one matrix of each layer."""
-    contents = [unread(layer.matrix_slots()[0].parameter) for layer in layers]
-    return [digest_of([local_parts(content.read(0))]) for content in contents if content]

@@ -24,13 +24,6 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def like_shard(values: Tensor, like: Tensor) -> Tensor:
-    """This rank's `values`, as its part of a tensor that is spread like `like`."""
-    if not isinstance(like, DTensor):
-        return values
-    return DTensor.from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-
-
 def owner_of(parameter: Tensor | None) -> int | None:
     return getattr(parameter, _OWNER, None)
 

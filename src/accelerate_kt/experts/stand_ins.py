@@ -1,73 +1,152 @@
-"""Parameters with a weight's shape and type, whose values are elsewhere: still in a file, or quantised.
+"""Parameters with a weight's shape and type, whose values are held lazily: still in a file, narrower, or quantised.
 
-PEFT, Trainer and optimizers see an ordinary parameter. Any operation on the values gets the real ones. The memory
-behind a stand-in is a single NaN, so that code which got around that could not pass for right.
+PEFT, Trainer and optimizers see an ordinary parameter. It has no memory of its own, and every operation on it gets real
+values. What happens then depends on the values, never on the operation's name:
+
+| Held      | Any use                                         | Becomes an ordinary tensor |
+|-----------|-------------------------------------------------|----------------------------|
+| In a file | Reads it all                                    | At once                    |
+| In memory | Borrows one decoded copy, which all views share | Once that copy has changed |
 """
 
 import dataclasses
-import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from accelerate_kt.write_tracking import aliases
 
 _FACTS = frozenset(
     {
-        *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__"),
-        *("dtype", "itemsize", "element_size", "nbytes"),
-        *("device", "get_device", "layout", "is_floating_point", "is_complex", "is_meta", "is_cpu", "is_cuda"),
-        *("is_sparse", "is_nested", "is_quantized", "requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf"),
-        *("_version", "__hash__", "_has_compatible_shallow_copy_type"),
-        "untyped_storage",  # by which libraries tell tensors apart
+        *("size", "dim", "numel", "nelement", "__len__", "element_size", "stride", "storage_offset", "get_device"),
+        *("is_floating_point", "is_complex", "is_inference", "requires_grad_", "__hash__"),
+        *("register_hook", "register_post_accumulate_grad_hook"),
     }
 )
-_PLACES = frozenset({"data_ptr", "storage", "storage_offset", "stride"})
+_PROPERTIES_OF_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})  # all others are facts
 _CASTS = frozenset({"to", "cpu", "float", "double", "half", "bfloat16"})
-_WRITES = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__set__"})
-_SLICES = frozenset({"__getitem__", "__iter__", "select", "narrow", "chunk", "split", "unbind"})
-_EXPOSURES = frozenset({"data", "is_contiguous", "numpy", "__array__", "__dlpack__"})  # of memory, to other code
+_SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_lenders: "weakref.WeakSet[Content]" = weakref.WeakSet()
+
+
+class _Address(torch.UntypedStorage):
+    """What `untyped_storage()` gives, by which libraries tell tensors apart and size their files. It holds nothing."""
+
+    claimed_bytes: int
+
+    def nbytes(self) -> int:
+        return self.claimed_bytes
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Content(ABC):
-    """Shared by a parameter and its detached views."""
+    """How a weight is held. It is shared by a parameter and its detached views."""
 
-    is_in_memory: ClassVar[bool] = False  # and loses nothing, so that it is quick to widen for each use
-    shape: torch.Size
+    is_in_memory: ClassVar[bool] = True
+    is_quantised: ClassVar[bool] = False
+    shape: torch.Size  # of this rank's part
     dtype: torch.dtype
-    plain: Tensor | None = None  # once it is an ordinary tensor
-    views: list[weakref.ref[Any]] = dataclasses.field(default_factory=list, init=False)
+    earlier_types: tuple[torch.dtype, ...] = ()  # through which it has been cast
+    plain: Tensor | None = dataclasses.field(default=None, init=False)  # once it is an ordinary tensor
+    successor: "Content | None" = dataclasses.field(default=None, init=False)  # once it is held in another way
+    _loan: Tensor | None = dataclasses.field(default=None, init=False)
+    _address: _Address | None = dataclasses.field(default=None, init=False)
 
     @abstractmethod
-    def values(self) -> Tensor: ...
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        """One [rows, columns] matrix, in `dtype` or in the type that it is stored in. Do not write into it."""
 
-    @abstractmethod
-    def stays_after(self, is_write: bool) -> bool:
-        """Whether it is still a stand-in after being used."""
+    def read(self, expert: int) -> Tensor:
+        """One matrix, rounded as every cast so far would have, but in no more bits than it needs."""
+        types = *self.earlier_types, self.dtype
+        values = self.matrix(expert, types[0])
+        for dtype in types:
+            values = values if torch.promote_types(values.dtype, dtype) == dtype else values.to(dtype)
+        return values
 
-    @property
-    def guards_copies(self) -> bool:
-        """torch then refuses a write to a copy or to a view of one, which would be lost."""
-        return True
-
-    def copy(self) -> Tensor:
-        with torch.inference_mode() if self.guards_copies else nullcontext():
-            return self.values()
+    def values(self) -> Tensor:
+        """A new tensor with all of them."""
+        with torch.inference_mode(False):
+            result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+            for expert, matrix in self._matrices_of(result):
+                matrix.copy_(self.read(expert))
+        return result
 
     def cast(self, dtype: torch.dtype) -> Self:
-        return dataclasses.replace(self, dtype=dtype)
+        """An independent copy, which shares what is stored."""
+        earlier_types = self.earlier_types if dtype == self.dtype else (*self.earlier_types, self.dtype)
+        return dataclasses.replace(self, dtype=dtype, earlier_types=earlier_types)
+
+    def materialize(self) -> Tensor:
+        """Become an ordinary tensor for good."""
+        if self.plain is None:
+            self.plain, self._loan = self.values() if self._loan is None else self._loan, None
+        return self.plain
+
+    def borrow(self) -> Tensor:
+        """The values, in memory that may be written to for as long as the caller keeps any view of it."""
+        if self.plain is not None or not self.is_in_memory:
+            return self.materialize().detach()
+        if self._loan is None:
+            for other in list(_lenders):  # so that a loop over all weights holds one copy at a time
+                if not other.is_borrowed():
+                    other.check_loan()
+            self._loan = self.values()
+            _lenders.add(self)
+        return self._loan.detach()
+
+    def is_borrowed(self) -> bool:
+        return self._loan is not None and aliases(self._loan) > 2  # the loan itself, and its storage's Python object
+
+    def check_loan(self) -> None:
+        """Keep the decoded copy if it has changed, and free it if it has not and nobody uses it.
+
+        It is compared by value, since a version counter misses writes through `.data`, NumPy and collectives.
+        """
+        if self._loan is not None and self._differs_from(self._loan):
+            self.materialize()
+        if not self.is_borrowed():
+            self._loan = None
+            _lenders.discard(self)
+
+    def address(self) -> _Address:
+        if self._address is None:
+            storage: Any = torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()  # which cannot grow
+            storage.__class__, storage.claimed_bytes = _Address, self.shape.numel() * self.dtype.itemsize
+            self._address = storage
+        return self._address
+
+    def _differs_from(self, values: Tensor) -> bool:
+        bits, matrices = _SAME_SIZE[self.dtype.itemsize], self._matrices_of(values)
+        return not all(torch.equal(m.view(bits), self.read(e).to(self.dtype).view(bits)) for e, m in matrices)
+
+    def _matrices_of(self, values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        return enumerate(values.view(self.shape[:-2].numel(), *self.shape[-2:]))
 
 
 class StandIn(nn.Parameter):
-    content: Content
+    _content: Content
+    is_view: bool  # a passing one, as in a state dict, rather than a parameter or a DTensor's local tensor
 
-    def __new__(cls, content: Content, requires_grad: bool) -> "StandIn":
-        return stand_in_for(nn.Parameter(torch.empty(0, device="cpu"), requires_grad), content)
+    def __new__(cls, content: Content, requires_grad: bool, is_view: bool = False) -> "StandIn":
+        with torch.inference_mode(False):
+            self = Tensor._make_wrapper_subclass(
+                cls, content.shape, dtype=content.dtype, device="cpu", requires_grad=requires_grad
+            )
+        self._content, self.is_view = content, is_view
+        return self
+
+    @property
+    def content(self) -> Content:
+        while self._content.successor is not None:
+            self._content = self._content.successor
+        return self._content
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self.content).__name__} weights of shape {tuple(self.shape)}, standing for {self.dtype}"
@@ -75,53 +154,125 @@ class StandIn(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if (content := content_of(self)) is None:
             return self.__deepcopy__(memo)
-        return memo.setdefault(id(self), StandIn(content.cast(content.dtype), self.requires_grad))
+        return memo.setdefault(id(self), StandIn(dataclasses.replace(content), self.requires_grad, self.is_view))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(_real(self, False).detach().clone(), self.requires_grad).__reduce_ex__(protocol)
+        return nn.Parameter(self.content.borrow().clone(), self.requires_grad).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, verb = kwargs or {}, getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if verb in ("__get__", "__set__") else verb  # type: ignore[attr-defined]
-        first = args[0] if args else kwargs.get("tensor")
-        content = content_of(first)
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in _FACTS or (content and name in _PLACES and content.stays_after(False)):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_fact = name in _FACTS
+        if name in ("__get__", "__set__"):
+            is_fact = (attribute := func.__self__.__name__) not in _PROPERTIES_OF_VALUES  # type: ignore[attr-defined]
+            name = attribute if name == "__get__" else f"{attribute}="
+        if is_fact:
+            with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-            if content and (answer := _unread_answer(func, name, first, args[1:], kwargs)) is not NotImplemented:
-                return answer
-        is_write = verb in _WRITES or (verb.endswith("_") and not verb.endswith("__"))
-        is_write |= bool(content and not content.guards_copies and verb in _SLICES)
-        only_reads = not (is_write or name in _PLACES or name in _EXPOSURES)
-        if content and content.is_in_memory and only_reads and args and not _records_grad(first):
-            return _on_a_copy(first, lambda values: func(values, *args[1:], **kwargs))
-        written = {id(leaf) for leaf in tree_leaves([first if is_write else None, kwargs.get("out")])}
-        args, kwargs = tree_map_only(StandIn, lambda each: _real(each, id(each) in written), (args, kwargs))
+        if name == "_has_compatible_shallow_copy_type":
+            return func(*tree_map_only(StandIn, lambda _: torch.empty(0, device="cpu"), args))
+        if (
+            args
+            and isinstance(args[0], StandIn)
+            and (answer := _lazily(func, name, args, kwargs)) is not NotImplemented
+        ):
+            return answer
+        return _on_values(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For what skips `__torch_function__`: a DTensor around it, `torch.tensor`, `as_tensor` and the like."""
+        first, kwargs = args[0], kwargs or {}
+        if func is torch.ops.aten.detach.default and first.content.plain is None:
+            return StandIn(first.content, False, first.is_view)
+        if func is torch.ops.aten._to_copy.default and not _records_grad(first):
+            result = func(torch.empty(0, dtype=first.dtype, device="cpu"), **kwargs)
+            first.content.check_loan()
+            if first.content.plain is None and result.is_cpu and _is_other_float(result.dtype, first.dtype):
+                return StandIn(first.content.cast(result.dtype), False, first.is_view)
+        args, kwargs = tree_map_only(StandIn, lambda each: each.content.borrow(), (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _unread_answer(func: Any, name: str, first: StandIn, args: Any, kwargs: Any) -> Any:
-    """The result of an operation that need not read the values, or `NotImplemented`."""
-    content, verb = first.content, getattr(func, "__name__", "")
-    if (verb, name) == ("__set__", "data") and (other := content_of(args[0])):
-        stand_in_for(first, other)
+def _lazily(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    """The result of a method that need not read the values, or `NotImplemented`."""
+    first, *others = args
+    if name == "data=":
+        _assign(first, *others)
         return None
-    # `other.data = x` never asks `x`, so `.data` gives real values wherever they would stay.
-    if name == "detach" or ((verb, name) == ("__get__", "data") and content.stays_after(False)):
-        view = StandIn(content, False)
-        content.views = [*(each for each in content.views if each() is not None), weakref.ref(view)]
-        return view
-    if name == "is_contiguous" and content.stays_after(False):
-        if is_view := any(each() is first for each in content.views):
-            make_plain(first, _real(first, False).clone())  # safetensors asks this, and then reads its memory
-        return is_view
-    if name in _CASTS and (result := func(torch.empty(0, dtype=content.dtype, device="cpu"), *args, **kwargs)).is_cpu:
-        if result.dtype == content.dtype and not kwargs.get("copy"):
+    if name not in ("detach", "data", "untyped_storage", "is_contiguous", "data_ptr", *_CASTS):
+        return NotImplemented
+    if (content := content_of(first)) is None:
+        return NotImplemented
+    if name in ("detach", "data"):
+        return StandIn(content, False, is_view=True)
+    if name == "untyped_storage":
+        return content.address()
+    if name in _CASTS:
+        result = func(torch.empty(0, dtype=content.dtype, device="cpu"), *others, **kwargs)
+        if result.is_cpu and result.dtype == content.dtype and not (kwargs.get("copy") or True in others[1:]):
             return first
-        if result.is_floating_point() and not _records_grad(first):
-            return StandIn(content.cast(result.dtype), False)
+        if result.is_cpu and _is_other_float(result.dtype, content.dtype) and not _records_grad(first):
+            return StandIn(content.cast(result.dtype), False, is_view=True)
+        return NotImplemented
+    # safetensors asks `is_contiguous`, and then reads the memory at `data_ptr`. Others want only an identity, which
+    # must not cost a quantised model its format.
+    if name == "data_ptr" and content.is_quantised:
+        return content.address().data_ptr()
+    if name == "is_contiguous" and not (first.is_view and content.is_in_memory):
+        return not content.is_quantised
+    make_plain(first, _lasting_values(first))
     return NotImplemented
+
+
+def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    loans: list[tuple[StandIn, Tensor, int]] = []
+
+    def real(stand_in: StandIn) -> Tensor:
+        content = stand_in.content
+        trains = _records_grad(stand_in) and not content.is_quantised
+        if content.plain is not None or not content.is_in_memory or trains:
+            make_plain(stand_in, content.materialize())
+            return stand_in
+        loans.append((stand_in, loan := content.borrow(), loan._version))
+        return loan
+
+    args, kwargs = tree_map_only(StandIn, real, (args, kwargs))
+    result = func(*args, **kwargs)
+    if written := {id(loan): each for each, loan, version in loans if loan._version != version}:
+        result = tree_map_only(Tensor, lambda t: _after_write(written[id(t)], t) if id(t) in written else t, result)
+    lenders = [each for each, _, _ in loans]
+    del args, kwargs, loans[:]
+    for each in lenders:
+        if isinstance(each, StandIn) and not each.content.is_borrowed():
+            content_of(each)
+    return result
+
+
+def _after_write(stand_in: StandIn, loan: Tensor) -> Tensor:
+    """An operation in place returns its argument. One such as `set_` also gives it other memory, or another shape."""
+    if not loan.is_set_to(stand_in.content.borrow()):
+        stand_in.content.materialize()
+        make_plain(stand_in, loan)
+    return stand_in
+
+
+def _assign(target: StandIn, values: Tensor) -> None:
+    """`target.data = values`."""
+    if isinstance(values, StandIn) and (content := content_of(values)):
+        if content is not target.content:
+            stand_in_for(target, content)
+    else:
+        make_plain(target, values)
+
+
+def _lasting_values(stand_in: StandIn) -> Tensor:
+    """For code that keeps an address. A view keeps its loan while it lives, and a parameter would never return it."""
+    return stand_in.content.borrow() if stand_in.is_view else stand_in.content.materialize()
+
+
+def _is_other_float(dtype: torch.dtype, present: torch.dtype) -> bool:
+    return dtype != present and dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def _records_grad(tensor: Tensor) -> bool:
@@ -129,48 +280,80 @@ def _records_grad(tensor: Tensor) -> bool:
 
 
 def content_of(tensor: Any) -> Content | None:
-    """None for an ordinary tensor, which a stand-in becomes once one of its views has."""
-    if isinstance(tensor, StandIn) and tensor.content.plain is not None:
-        make_plain(tensor, tensor.content.plain)
-    return tensor.content if isinstance(tensor, StandIn) else None
+    """How a tensor, or this rank's part of a DTensor, is held. None if it is ordinary, or has just become so."""
+    tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, StandIn):
+        return None
+    tensor.content.check_loan()
+    if tensor.content.plain is None:
+        return tensor.content
+    make_plain(tensor, tensor.content.plain)
+    return None
 
 
 def stand_in_for(parameter: Any, content: Content) -> StandIn:
-    """In place, as `make_plain` is: an optimizer may hold the parameter."""
-    make_plain(parameter, torch.full((), math.nan, dtype=content.dtype, device="cpu").expand(content.shape))
-    parameter.__class__, parameter.content = StandIn, content
+    """Turn a parameter into a stand-in. In place, since an optimizer may hold it."""
+    _swap(parameter, StandIn(content, parameter.requires_grad, isinstance(parameter, StandIn) and parameter.is_view))
     return parameter
 
 
+def hold_as(parameter: nn.Parameter, held: Content | Tensor) -> None:
+    """Hold the same weight in another way. Unlike after an assignment, a stand-in's earlier views follow it."""
+    earlier = content_of(parameter)
+    if isinstance(held, Content):
+        stand_in_for(parameter, held)
+        if earlier is not None:
+            earlier.successor = held
+    else:
+        make_plain(parameter, held)
+        if earlier is not None:
+            earlier.plain = held
+
+
 def make_plain(parameter: nn.Parameter, values: Tensor) -> None:
-    vars(parameter).pop("content", None)
-    parameter.__class__ = nn.Parameter
-    parameter.data = values
-
-
-def _real(stand_in: StandIn, is_write: bool) -> Tensor:
-    if (content := content_of(stand_in)) is None:
-        return stand_in
-    if content.stays_after(is_write):
-        return content.copy()
+    """Give a parameter or a stand-in these values. In place, as `stand_in_for` is."""
+    if not isinstance(parameter, StandIn):
+        parameter.data = values
+        return
     with torch.inference_mode(False):
-        return _become(stand_in, content.values())
+        plain = nn.Parameter(torch.empty(0, device="cpu"), parameter.requires_grad)
+        plain.data = values
+    _swap(parameter, plain)
 
 
-def _on_a_copy(stand_in: StandIn, use: Callable[[Tensor], Any]) -> Any:
-    """If the result is a view, through which the caller may write, the copy becomes the weight."""
-    with torch.inference_mode(False):
-        values = stand_in.content.values()
-    result = use(values)
-    if any(isinstance(leaf, Tensor) and torch._C._is_alias_of(leaf, values) for leaf in tree_leaves(result)):  # type: ignore[attr-defined]
-        _become(stand_in, values)
-    return result
+def _swap(kept: Any, other: Any) -> None:
+    """As `torch.utils.swap_tensors`, but `kept` keeps its weak references, attributes, gradient and hooks."""
+    grad, hooks, late_hooks = kept.grad, kept._backward_hooks, kept._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(kept, other)
+    kept.__class__, other.__class__ = other.__class__, kept.__class__
+    ours, theirs = ({n: vars(t).pop(n) for n in ("_content", "is_view") if n in vars(t)} for t in (kept, other))
+    vars(kept).update(theirs)
+    vars(other).update(ours)
+    if grad is not None and grad.shape == kept.shape:
+        kept.grad = grad.to(kept.dtype)
+    if hooks:
+        kept._backward_hooks = hooks
+    if late_hooks:
+        kept._post_accumulate_grad_hooks = late_hooks
+    if other.requires_grad:  # an earlier graph may still lead there
+        other.register_hook(_refuse_stale_gradient)
 
 
-def _become(stand_in: StandIn, values: Tensor) -> Tensor:
-    content = stand_in.content
-    content.plain = values
-    for each in (stand_in, *(view() for view in content.views)):
-        if getattr(each, "content", None) is content:
-            make_plain(each, values)  # type: ignore[arg-type]
-    return stand_in
+def _refuse_stale_gradient(grad: Tensor) -> None:
+    raise RuntimeError(
+        "An expert weight was read from its file, or changed its format, between this backward pass and its forward "
+        "pass, and would not get this gradient. Run the forward pass again."
+    )
+
+
+def _before_assignment(target: Tensor, source: Tensor) -> bool:
+    """`target.data = source` copies `source`'s address, and this check is all that it dispatches first."""
+    with torch._C.DisableTorchFunction():  # which must not swap a tensor that torch is working on
+        if isinstance(source, StandIn) and source is not target:
+            source.data = _lasting_values(source)
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# Only tensors with a `__torch_dispatch__` have this key.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _before_assignment, "PythonTLSSnapshot")

@@ -6,7 +6,7 @@ rank 0 alone merges an adapter, works as it would have.
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ _REMEDY = "Load the unquantised model, and set `kt_expert_weight_format`."
 class Checkpoint(NamedTuple):
     name: str
     tensors: Tensors
+    files: Hashable  # see `Unread`
 
 
 class _OnRequest:
@@ -71,7 +72,9 @@ def open_checkpoint(name: str, files: list[str], index: dict[str, str], kind: Pu
                 raise ValueError(f"`{key}` is not part of its format")
         except ValueError as error:
             raise ValueError(f"The quantisation of {name} is not supported: {error}. {_REMEDY}") from error
-    return Checkpoint(name, tensors)
+    # Without the device's number, which differs between the machines that mount one shared folder.
+    identities = tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files))
+    return Checkpoint(name, tensors, hash(identities))
 
 
 def load_without_experts(
@@ -100,7 +103,7 @@ def load_without_experts(
     needs_tensors = getattr(load_config.hf_quantizer, "pre_quantized", False)
     rest = {key: stored for key, stored in checkpoint.tensors.items() if key not in deferred}
     state = {key: stored.read() if needs_tensors else _OnRequest(stored) for key, stored in rest.items()}
-    stand_ins = {name: _stand_in(slots[name].parameter, source) for name, source in sources.items()}
+    stand_ins = {name: _stand_in(slots[name].parameter, source, checkpoint) for name, source in sources.items()}
     dense = [parameter for name, parameter in model.named_parameters() if name not in sources]
     forms = {stand_in: form_for(stand_in, chosen, trains=False) for stand_in in stand_ins.values()}
     warn_before_loading(model, forms, dense, local_ranks() / int(os.environ.get("WORLD_SIZE", "1")))
@@ -119,8 +122,10 @@ def load_without_experts(
     return result
 
 
-def _stand_in(meta: nn.Parameter, source: FileSource) -> nn.Parameter:
-    stand_in = StandIn(Unread(shape=meta.shape, dtype=meta.dtype, source=source), meta.requires_grad)
+def _stand_in(meta: nn.Parameter, source: FileSource, checkpoint: Checkpoint) -> nn.Parameter:
+    stand_in = StandIn(
+        Unread(shape=meta.shape, dtype=meta.dtype, source=source, files=checkpoint.files), meta.requires_grad
+    )
     vars(stand_in)["_is_hf_initialized"] = True
     return stand_in
 

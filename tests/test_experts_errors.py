@@ -1,5 +1,7 @@
 """What the engine cannot run is refused, with the cause and the remedy, on every rank."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,37 @@ class WithSideEffect(StackedExperts):
         return super().forward(x, index, weights)
 
 
+class SkipsSmallWeights(StackedExperts):
+    def forward(self, x, index, weights):
+        return super().forward(x, index, weights * (weights > 1e-3))
+
+
+class PassesThroughExpert2(StackedExperts):
+    def forward(self, x, index, weights):
+        return super().forward(x, index, weights * (index != 2)) + x * (weights * (index == 2)).sum(1, keepdim=True)
+
+
+class DetachesWeights(StackedExperts):
+    def forward(self, x, index, weights):
+        return super().forward(x, index, weights.detach())
+
+
+class ScalesInEvaluation(StackedExperts):
+    def forward(self, x, index, weights):
+        return super().forward(x, index, weights) * (1 if self.training else 0.9)
+
+
+class PassesThroughIndex4(StackedExperts):
+    def forward(self, x, index, weights):
+        routed = super().forward(x, index.clamp(max=3), weights * (index < 4))
+        return routed + x * (weights * (index == 4)).sum(1, keepdim=True)
+
+
+class SkipsWhatItLacks(StackedExperts):
+    def forward(self, x, index, weights):
+        return super().forward(x, index.clamp(0, 3), weights * ((index >= 0) & (index < 4) & (weights > 0)))
+
+
 def capacity_limit():
     return nn.Sequential(WithCapacity(4))
 
@@ -113,6 +146,51 @@ def test_refused_models(ranks, make_model, cause, remedy, size):
     for message in ranks(size).run(prepare_error, make_model):
         assert cause in message
         assert remedy in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [
+        (SkipsSmallWeights, "very small or large routing weights"),
+        (PassesThroughExpert2, "some of its experts"),
+        (DetachesWeights, "gradients"),
+        (ScalesInEvaluation, "evaluation"),
+    ],
+)
+def test_experts_that_are_a_weighted_sum_only_at_times(kind, case):
+    assert f"does not compute what the expert engine would, for {case}." in prepare_error(lambda: kind(4))
+
+
+def route(kind, index, weight):
+    """Only the last rank routes so."""
+    accelerator, model = make_accelerator(), build("stacked")
+    model.layers[0].experts = kind(4)
+    plain, experts = copy.deepcopy(model.layers[0].experts), accelerator.prepare(model).layers[0].experts
+    index, weight = (index, weight) if accelerator.is_last_process else (0, 0.5)
+    arguments = torch.randn(1, 16), torch.tensor([[1, index]]), torch.tensor([[0.5, weight]])
+    try:
+        torch.testing.assert_close(experts(*arguments), plain(*arguments))
+    except ValueError as error:
+        return str(error)
+    return "matches"
+
+
+@pytest.mark.parametrize(
+    ("kind", "index", "weight", "size", "outcome"),
+    [
+        (PassesThroughIndex4, 4, 0.5, 1, "has 4 experts, but a token was routed to index 4"),
+        (PassesThroughIndex4, 4, 0.5, 2, "On rank 1, `layers.0.experts` has 4 experts"),
+        (PassesThroughIndex4, 4, 0.0, 1, "matches"),
+        (StackedExperts, -1, 0.5, 1, "routed to index -1"),
+        (StackedExperts, 150, 0.5, 1, "routed to index 150"),
+        (StackedExperts, 2, -0.5, 1, "matches"),
+        (SkipsWhatItLacks, -1, 0.5, 1, "matches"),
+        (SkipsWhatItLacks, 150, 0.5, 2, "matches"),
+        (SkipsWhatItLacks, 2, -0.5, 1, "negative routing weight"),
+    ],
+)
+def test_unusual_routing_matches_or_is_refused(ranks, kind, index, weight, size, outcome):
+    assert all(outcome in each for each in ranks(size).run(route, kind, index, weight))
 
 
 def faulty_on_rank_1():

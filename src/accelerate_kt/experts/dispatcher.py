@@ -13,14 +13,24 @@ class TokenDispatcher:
     """
 
     def __init__(
-        self, exchange: Exchange, choices: Tensor, num_experts: int, device: torch.device, needs_grad: bool
+        self,
+        exchange: Exchange,
+        choices: Tensor,
+        num_experts: int,
+        device: torch.device,
+        needs_grad: bool,
+        objection: str | None,
     ) -> None:
-        """`choices` is [tokens, top_k], on the host. `device` is where the tokens are."""
+        """`choices` is [tokens, top_k], on the host. `device` is where the tokens are. All raise any `objection`."""
         self.exchange, ranks = exchange, exchange.ranks
         parts = ranks.parts(num_experts)
         rows_by_rank = [((choices >= p.start) & (choices < p.stop)).any(1).nonzero().flatten() for p in parts]
         rows, self._sent = torch.cat(rows_by_rank), [len(rows) for rows in rows_by_rank]
-        self._received = [counts[ranks.rank] for counts in exchange.agree(self._sent, needs_grad)]
+        replies = exchange.agree((self._sent, objection), needs_grad)
+        for rank, (_, theirs) in enumerate(replies):
+            if theirs:
+                raise ValueError(f"On rank {rank}, {theirs}")
+        self._received = [counts[ranks.rank] for counts, _ in replies]
         self._rows, self._tokens = rows.to(device), len(choices)
         received = all_to_all(choices.index_select(0, rows), ranks.group, self._sent, self._received)
         self.local_choices = received - parts[ranks.rank].start  # numbered from this rank's first expert

@@ -16,6 +16,7 @@ from accelerate_kt.experts.gpu_code import drop_hub_kernels, gpu_device, on_any_
 from accelerate_kt.experts.kernel import run_experts
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import substituted
+from accelerate_kt.experts.routing import Probe, Routing
 from accelerate_kt.formats.matrices import Weights
 from accelerate_kt.gemm.swiglu import swiglu
 from accelerate_kt.patching.names import marker
@@ -30,6 +31,7 @@ class Formula(NamedTuple):
     is_transposed: bool  # weights are [experts, in, out]
     activation: str  # an attribute of the module, or one of _ACTIVATIONS
     gate_half: int | None  # the half of the first projection that is activated; None for all of it
+    routing: Routing = Routing()
 
     def projection(self, weight: Weights, bias: Tensor | None) -> Projection:
         return Projection(weight.mT if self.is_transposed else weight, bias)
@@ -83,7 +85,12 @@ def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
         return Formula(False, "silu", 0)
     drop_hub_kernels(module)
     was_training, attributes = module.training, dict(vars(module))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        torch.autocast("cpu", enabled=False),
+    ):
         try:
             module.train()  # so that dropout shows
             formula = _matching_formula(name, module, up, forward)
@@ -121,21 +128,56 @@ def _matching_formula(name: str, module: Any, up: str, forward: Callable[..., Te
     }
     with substituted(stand_ins):
         errors, failure = _errors(module, up, forward)
-    tolerance = _TOLERANCE
+        if errors and errors[best := min(errors, key=errors.__getitem__)] <= _TOLERANCE:
+            return _with_routing(name, module, up, forward, best)
     if not errors and (device := gpu_device()) is not None:
         # Two experts, since a kernel may need them whole and side by side.
         few = {slot: value[:2].contiguous() if slot.module is module else value for slot, value in stand_ins.items()}
         with substituted(few):
             errors, failure = _errors(module, up, functools.partial(_call_on, device, few, forward))
-        tolerance = _GPU_TOLERANCE
-    if errors and errors[best := min(errors, key=errors.__getitem__)] <= tolerance:
-        return best
+        if errors and errors[best := min(errors, key=errors.__getitem__)] <= _GPU_TOLERANCE:
+            return best  # with no probe of its routing: on a GPU, an index out of range can end the process
     raise ValueError(
         f"`{name}` ({type(module).__name__}) does not compute what the expert engine would. Its forward must take "
         f"(hidden_states, top_k_index, top_k_weights) and return, for each token, the weighted sum of "
         f"{DOWN}(activation({up}(token))). Put an unusual activation in a method `_apply_gate({up}_output)`, or "
         "write the experts as an `nn.ModuleList` of MLPs."
     ) from failure
+
+
+def _with_routing(name: str, module: Any, up: str, forward: Callable[..., Tensor], formula: Formula) -> Formula:
+    """Refuse a module that is a plain weighted sum only for some routing, and note the spare indices that it skips."""
+    ours, width = _on_engine(module, up, formula)
+    probe = Probe(ours, forward, len(module.down_proj), width, _TOLERANCE)
+
+    def agrees_in_evaluation() -> bool:
+        module.eval()
+        return probe.agrees_on_all_weights()
+
+    checks = {"very small or large routing weights": probe.agrees_on_all_weights}
+    if not str(getattr(forward, "__module__", "")).startswith("transformers."):  # these take long for a large model
+        checks |= {
+            "some of its experts": probe.agrees_on_every_expert,
+            "gradients": probe.agrees_on_gradients,
+            "evaluation": agrees_in_evaluation,
+        }
+    with torch.device("cpu"):
+        if case := next((case for case, agrees in checks.items() if not agrees()), None):
+            raise ValueError(
+                f"`{name}` ({type(module).__name__}) does not compute what the expert engine would, for {case}. Its "
+                "forward must be a plain weighted sum of like experts. Apply cut-offs, `detach` and special experts "
+                "outside it, or write the experts as an `nn.ModuleList` of MLPs."
+            )
+        return formula._replace(routing=probe.routing())
+
+
+def _on_engine(module: Any, up: str, formula: Formula) -> tuple[Callable[..., Tensor], int]:
+    """The forward pass by this formula, and the width of the tokens that it takes."""
+    first, second = (
+        formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
+    )
+    run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
+    return functools.partial(combine, module, run), first.weight.shape[2]
 
 
 def _call_on(
@@ -161,15 +203,11 @@ def _errors(module: Any, up: str, forward: Callable[..., Tensor]) -> tuple[dict[
         choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
         weights = torch.rand(choices.shape, generator=generator, dtype=torch.float32) + 0.5
         for formula in _candidates(module, up):
-            first, second = (
-                formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
-            )
-            tokens = torch.randn(len(sizes), first.weight.shape[2], generator=generator, dtype=torch.float32)
-            tokens *= sizes[:, None] / tokens.shape[1] ** 0.5
             try:
-                run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
-                ours = combine(module, run, tokens, choices, weights)
-                errors[formula] = _relative_error(ours, forward(tokens, choices, weights))
+                ours, width = _on_engine(module, up, formula)
+                tokens = torch.randn(len(sizes), width, generator=generator, dtype=torch.float32)
+                tokens *= sizes[:, None] / width**0.5
+                errors[formula] = _relative_error(ours(tokens, choices, weights), forward(tokens, choices, weights))
             except Exception as error:  # a wrong guess fails in whatever way the module's own code does
                 failure = error
             if errors.get(formula, math.inf) <= _TOLERANCE:

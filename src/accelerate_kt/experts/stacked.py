@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from accelerate_kt.experts.arithmetic import Projection
 from accelerate_kt.experts.compute import precision_of, without_autocast
-from accelerate_kt.experts.contents import local_weights, quantised
+from accelerate_kt.experts.contents import local_weights
 from accelerate_kt.experts.dispatcher import TokenDispatcher
 from accelerate_kt.experts.exchange import Exchange
 from accelerate_kt.experts.formula import DOWN, combine, infer_formula
@@ -83,9 +83,12 @@ class StackedLayer(ExpertLayer):
         inputs, scales = tokens.to(precision_of(tokens)).to(self.token_device), weights.to(self.token_device)
         choices, exchange, dispatcher = choices.cpu().long(), None, None
         needs_grad = torch.is_grad_enabled() and (inputs.requires_grad or scales.requires_grad or self.trains())
+        objection = self.formula.routing.objection(self.name, self.num_experts, choices, scales)
         if self.ranks is not None:
             exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
-            dispatcher = TokenDispatcher(exchange, choices, self.num_experts, inputs.device, needs_grad)
+            dispatcher = TokenDispatcher(exchange, choices, self.num_experts, inputs.device, needs_grad, objection)
+        elif objection:
+            raise ValueError(objection)
         elif needs_grad:  # the kernel keeps these, and the caller may overwrite its own, as in `h += experts(h)`
             inputs, scales = (new.clone() if new is old else new for new, old in [(inputs, tokens), (scales, weights)])
         options = Options(self.streamer, self._retained if self.retains else None, dispatcher)
@@ -96,8 +99,7 @@ class StackedLayer(ExpertLayer):
 
     def _projection(self, name: str, exchange: Exchange | None) -> Projection:
         weight, bias = self.weight_for_pass(Slot(self.module, name)), getattr(self.module, f"{name}_bias", None)
-        is_split = isinstance(weight, DTensor) or getattr(quantised(weight), "ranks", None) is not None
-        if is_split != (exchange is not None):
+        if isinstance(weight, DTensor) != (exchange is not None):
             raise RuntimeError(f"`{self.name}.{name}` was replaced after `prepare`. Change the model before `prepare`.")
         projection = self.formula.projection(local_weights(weight), None if bias is None else local(bias))
         return self._lora.added_to(projection, name, self.formula.is_transposed, exchange)

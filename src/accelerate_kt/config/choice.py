@@ -4,7 +4,6 @@ import contextvars
 import functools
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from accelerate.state import AcceleratorState
@@ -93,19 +92,17 @@ def _patch_training_arguments() -> None:
 
 
 def _keeping_choice(original: "functools.cached_property[Any]") -> "functools.cached_property[Any]":
-    function: Callable[[Any], Any] = original.func
-
-    @functools.cached_property
-    @functools.wraps(function)
+    @functools.wraps(original.func)
     def setup(arguments: Any) -> Any:
         token = _keeps_choice.set(True)
         try:
-            return function(arguments)
+            return original.func(arguments)
         finally:
             _keeps_choice.reset(token)
 
-    setup.attrname = original.attrname
-    return setup
+    patched = functools.cached_property(setup)
+    patched.attrname = original.attrname
+    return patched
 
 
 setup_devices = rebuild(

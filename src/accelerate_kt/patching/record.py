@@ -107,7 +107,7 @@ RECORD: dict[Feature, list[Names]] = {
         _SWAPPED_FACTORS,
         has("peft.tuners.lora.layer:ParamWrapper", "_activate_lora get_delta_weight merge"),
         sets("peft.tuners.lora.layer", "parameter_name base_layer"),
-        has("peft:PeftModel", "get_base_model peft_config"),
+        has("peft:PeftModel", "get_base_model peft_config disable_adapter"),
     ],
     Feature.LOADING: [
         *_CONVERSIONS,

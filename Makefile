@@ -11,10 +11,10 @@ test test-%: export HF_HUB_OFFLINE = 1
 
 .PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
 .PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
-.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu test-gpu test-gpu-all test-trainers test-front-ends demo-simulated
+.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu test-gpu test-gpu-all test-demo test-trainers test-front-ends demo-simulated
 
 # Where PYTHON's own torch sees a GPU, the GPU targets use it and install nothing, so that they run offline.
-ifneq ($(filter test-gpu test-gpu-all benchmark-gpu,$(MAKECMDGOALS)),)
+ifneq ($(filter test-demo test-gpu test-gpu-all benchmark-gpu,$(MAKECMDGOALS)),)
 SEES_GPU := import torch, sys; sys.exit(not torch.cuda.is_available())
 GPU_PYTHON := $(firstword $(shell for p in $(PYTHON) $(BIN)/python; do $$p -c "$(SEES_GPU)" 2>/dev/null && echo $$p; done))
 endif
@@ -34,10 +34,13 @@ test-commands: $(VENV)/.ready
 	$(BIN)/python -m pytest -m commands $(ARGS)
 
 test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
-	$(GPU_PYTEST) tests/gpu $(ARGS)
+	$(GPU_PYTEST) tests/gpu -m "not pretrained" $(ARGS)
+
+test-demo: $(if $(GPU_PYTHON),,$(VENV)/.ready)
+	HF_HUB_OFFLINE=0 $(GPU_PYTEST) tests/gpu/test_gpu_demo.py $(ARGS)
 
 test-gpu-all: $(if $(GPU_PYTHON),,$(VENV)/.ready)
-	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu $(ARGS)
+	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu -m "not pretrained" $(ARGS)
 
 test-trainers: $(VENV)/.ready
 	ALL_JOBS=1 $(BIN)/python -m pytest tests/test_real_trainers.py $(ARGS)

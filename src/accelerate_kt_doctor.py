@@ -387,7 +387,7 @@ def main(arguments: list[str]) -> int:
         for text, commands in findings:
             print(f"\n{label}: {text}", *(f"    {command}" for command in commands), sep="\n")
     if not found:
-        print("\nNo problems found." + ("" if trains else " To see whether a model trains here, add --train."))
+        print("" if trains else "\nNothing was trained. To try that too, add --train.", "No problems found.", sep="\n")
     elif any(finding.commands for finding in found):
         print("\nRun the commands in this order, then check again.")
     return 1 if found else 0

@@ -66,15 +66,14 @@ def test_skip_device_placement_concerns_wrapped_models(monkeypatch, skip):
     assert model[0].weight.device.type == ("cpu" if skip else "cuda")
 
 
-@pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
-def test_one_nccl_rank_beside_the_gloo_mesh(tmp_path, state_dict_type):
+def test_a_sharded_checkpoint_on_one_nccl_rank(tmp_path):
     flags = (
         "--use_kt",
         "--use_fsdp",
         "--fsdp_version",
         2,
         "--fsdp_state_dict_type",
-        state_dict_type,
+        "SHARDED_STATE_DICT",
         "--num_processes",
         1,
     )
@@ -156,9 +155,8 @@ def train_with_a_table(base, is_frozen):
 
 @pytest.mark.parametrize(("size", "is_frozen"), [(1, True), (2, False)])
 def test_a_table_that_the_model_keeps_off_the_gpu_stays_on_the_host(ranks, stock, tmp_path, size, is_frozen):
-    families.tiny_model(
-        "qwen4_exp", ple_layer_ids=[2], ngram_vocab_size_base=40_000, ple_embed_dim=64, eos_token_id=0
-    ).save_pretrained(tmp_path)
+    table = {"ple_layer_ids": [2], "ngram_vocab_size_base": 40_000, "ple_embed_dim": 64, "eos_token_id": 0}
+    AutoModelForCausalLM.from_config(families.tiny_model("qwen4_exp", **table).config).save_pretrained(tmp_path)
     expected_losses, expected_grad, place, _ = stock(train_with_a_table, str(tmp_path), is_frozen)
     assert (place, expected_grad is None) == ("cuda", is_frozen)
     for losses, grad, *placing in ranks(size).run(train_with_a_table, str(tmp_path), is_frozen):

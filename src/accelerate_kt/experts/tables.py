@@ -3,7 +3,6 @@
 The model's own code takes the indices there and the rows back.
 """
 
-
 from torch import nn
 
 from accelerate_kt.experts.layer import Slot

@@ -35,6 +35,6 @@ def _add_adapter(model: Any, fsdp_plugin: Any, adapter_name: str, *args: Any, **
             parameter.data = parameter.data.to(like.device, like.dtype)
             if original in on_host:
                 setattr(copy, name, split_parameter(parameter, owner_of(like), host_ranks()))
-        if original not in on_host and isinstance(like := next(original.parameters(), None), DTensor):
+        if original not in on_host and isinstance(shard := next(original.parameters(), None), DTensor):
             policy = fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
-            fully_shard(copy, mesh=like.device_mesh, mp_policy=policy, offload_policy=fsdp_plugin.cpu_offload)
+            fully_shard(copy, mesh=shard.device_mesh, mp_policy=policy, offload_policy=fsdp_plugin.cpu_offload)

@@ -85,6 +85,20 @@ void each_tensor(IValue& value, F change) {
   }
 }
 
+// As tensor cores do, 16-bit products add up in fp32. Most CPUs are also many times faster at that.
+const std::set<std::string> PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"};
+
+// Returns the operands' type if they have the same 16-bit one, and are now in fp32.
+std::optional<c10::ScalarType> widen(torch::jit::Stack& stack, size_t first) {
+  auto type = stack[first].toTensor().scalar_type();
+  if (type != c10::kHalf && type != c10::kBFloat16) return std::nullopt;
+  for (size_t i = first; i < stack.size(); i++)
+    if (stack[i].isTensor() && stack[i].toTensor().scalar_type() != type) return std::nullopt;
+  for (size_t i = first; i < stack.size(); i++)
+    if (stack[i].isTensor()) stack[i] = stack[i].toTensor().to(c10::kFloat);
+  return type;
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto& schema = op.schema();
   Call call{schema.name().substr(schema.name().find("::") + 2), op.hasTag(at::Tag::pointwise)};
@@ -110,7 +124,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (WAITS.count(call.name)) wait_for_stream(("sync:" + call.name).c_str(), call.device->index());
   {
     OnCpu below;
+    auto narrow = PRODUCTS.count(call.name) && schema.overload_name().empty() ? widen(*stack, first) : std::nullopt;
     op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
+    if (narrow) stack->back() = stack->back().toTensor().to(*narrow);
   }
   call.keep_resizes();
   for (size_t i = first; i < stack->size(); i++) each_tensor((*stack)[i], [&](const Tensor& t) { return call.raise(t); });

@@ -1,0 +1,25 @@
+"""The demo on its pretrained model, which it downloads. `make test-demo` runs this, and `make test-gpu` does not."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+import demo
+from accelerate_kt.gemm import compiled
+from simulated_cuda import hub_kernels
+
+
+@pytest.mark.pretrained
+def test_the_demo_learns_with_its_experts_on_the_compiled_kernel(tmp_path, monkeypatch, capsys):
+    kernels, call = set(), compiled._call
+    monkeypatch.setattr(compiled, "_call", lambda name, *args: kernels.add(name) or call(name, *args))
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--output", str(tmp_path)])
+    torch.cuda.reset_peak_memory_stats()
+    demo.main()
+    before, after = map(float, re.search(r"went from (\S+) to (\S+) ", capsys.readouterr().out).groups())
+    assert (before, after) == (pytest.approx(3.55, abs=0.05), pytest.approx(0, abs=0.05))  # as on the CPU
+    assert kernels == {"grouped_multiply", "grouped_outer", "gate_rows", "gate_rows_backward"}
+    assert hub_kernels.calls["LigerRMSNorm"] > 0
+    assert torch.cuda.max_memory_allocated() < 1.2e9  # the experts alone are 2.4 GB

@@ -43,20 +43,20 @@ def run_experts(
 
     Tokens and weights are on the streamer's device, if there is one. All else is on the host.
     """
-    _require_untraced()
+    require_untraced()
     link = None if options.dispatcher is None else options.dispatcher.exchange.link
     return _Experts.apply(activation, options, _recall(options, [up, down]), link, tokens, choices, weights, *up, *down)
 
 
 def linear(inputs: Tensor, projection: Projection, options: Options) -> Tensor:
     """For an expert that is a module of its own: one matrix, which is streamed if a streamer is given."""
-    _require_untraced()
+    require_untraced()
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     outputs = _Linear.apply(options.streamer, _recall(options, [projection]), rows, *projection)
     return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype)
 
 
-def _require_untraced() -> None:
+def require_untraced() -> None:
     if torch.jit.is_tracing() or get_proxy_mode() is not None:
         raise RuntimeError(
             "Host experts cannot be traced, as `torch.jit.trace` and `torch.export` do: a trace would miss their "

@@ -57,7 +57,7 @@ def _miniature(wrapper: Any, adapter: str) -> Any:
     experts, *matrix = wrapper.get_param().shape
 
     def factor(*shape: int) -> nn.ModuleDict:
-        linear = nn.Linear(*shape[::-1], bias=False, device="meta")
+        linear = nn.Linear(shape[1], shape[0], bias=False, device="meta")
         linear.weight = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32))
         return nn.ModuleDict({adapter: linear})
 

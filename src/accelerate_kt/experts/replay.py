@@ -44,7 +44,8 @@ def saved_routed(ctx: Any) -> tuple[list[Any], list[Tensor], Any]:
     values = saved_values(ctx)
     held, (first, *routed) = values[: ctx.held_count], values[ctx.held_count :]
     if ctx.choices is None:
-        return held, *first.untyped_storage().bundle
+        routed, plan = first.untyped_storage().bundle
+        return held, routed, plan
     if not torch.equal(first, ctx.choices):
         raise RuntimeError(
             "A forward pass was recomputed for its backward pass, and routed its tokens differently. The expert "

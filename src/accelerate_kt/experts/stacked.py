@@ -14,7 +14,7 @@ from accelerate_kt.experts.contents import local_weights
 from accelerate_kt.experts.dispatcher import TokenDispatcher
 from accelerate_kt.experts.exchange import Exchange
 from accelerate_kt.experts.formula import DOWN, combine, infer_formula
-from accelerate_kt.experts.kernel import Options, run_experts
+from accelerate_kt.experts.kernel import Options, require_untraced, run_experts
 from accelerate_kt.experts.layer import ExpertLayer, Slot
 from accelerate_kt.experts.lora import StackedLora
 from accelerate_kt.experts.replaced_code import guard_forward
@@ -75,6 +75,7 @@ class StackedLayer(ExpertLayer):
         return combine(self.module, self._run, tokens, choices, weights).reshape(states.shape)
 
     def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        require_untraced()  # before the indices are read
         if choices.shape != weights.shape or len(choices) != len(tokens):
             raise ValueError(
                 f"`{self.name}` got {len(tokens)} tokens with expert indices {tuple(choices.shape)} and routing "

@@ -137,7 +137,7 @@ class StandIn(nn.Parameter):
     def __new__(cls, content: Content, requires_grad: bool, is_view: bool = False) -> "StandIn":
         with torch.inference_mode(False):
             self = Tensor._make_wrapper_subclass(
-                cls, content.shape, dtype=content.dtype, device="cpu", requires_grad=requires_grad
+                cls, content.shape, dtype=content.dtype, device=torch.device("cpu"), requires_grad=requires_grad
             )
         self._content, self.is_view = content, is_view
         return self

@@ -44,8 +44,8 @@ def _require_finite(norm: Tensor) -> None:
 def _with_owners(tensors: list[Tensor]) -> list[Tensor]:
     """Each tensor, or the listed expert's parameter whose values or gradient it holds."""
     owned = [p for model in _with_listed_experts for p in model.parameters() if owner_of(p) is not None]
-    pairs = [(p, each) for p in owned for each in (p, p.grad) if type(each) in (Tensor, nn.Parameter) and each.numel()]
-    by_address = {read_address(each): parameter for parameter, each in pairs}
+    pairs = [(p, each) for p in owned for each in (p, p.grad) if each is not None and each.numel()]
+    by_address = {read_address(each): p for p, each in pairs if type(each) in (Tensor, nn.Parameter)}
     return [by_address.get(read_address(t), t) if owned and type(t) is Tensor and t.is_cpu else t for t in tensors]
 
 

@@ -34,7 +34,7 @@ def validate_with_file(validate: Callable[[Namespace], Any], args: Namespace, la
         if args.fsdp_sync_module_states is False:
             args.fsdp_sync_module_states = "false"  # beside RAM-efficient loading, upstream starts only for the text
         if args.use_fsdp and str(args.fsdp_version) == "2":
-            mistakes = _mistakes(map(_under_fsdp2, file.entries))
+            mistakes = _mistakes(_under_fsdp2(entry, args) for entry in file.entries)
         if mistakes and file.config.compute_environment == "LOCAL_MACHINE":
             _rehearse(copy.copy(args))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -56,10 +56,12 @@ def _mistakes(entries: Iterable[Entry]) -> list[str]:
     return found
 
 
-def _under_fsdp2(entry: Entry) -> Entry:
+def _under_fsdp2(entry: Entry, args: Namespace) -> Entry:
+    """The entry with its final value, which may have been carried over from FSDP1, and with what FSDP2 allows."""
     if entry.name not in UNDER_FSDP2:
         return entry
-    return entry._replace(kind=UNDER_FSDP2[entry.name], place=f"{entry.place}, under FSDP2")
+    value = getattr(args, entry.name)
+    return entry._replace(value=value, kind=UNDER_FSDP2[entry.name], place=f"{entry.place}, under FSDP2")
 
 
 def _rehearse(args: Namespace) -> None:

@@ -4,7 +4,6 @@ Every parameter's gradient and update is compared, since a loss can be right whi
 the combinations that have gone wrong and a seeded part of the rest. `make test-trainers` runs all.
 """
 
-import dataclasses
 import itertools
 import math
 import os
@@ -12,8 +11,10 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+import accelerate_kt
+from accelerate_kt.fsdp2.units import reshard
 from helpers import jobs
 from helpers.jobs import Job
 from helpers.loading import launched, narrowed
@@ -77,6 +78,8 @@ def test_every_gradient_and_update_matches(ranks, tmp_path, front, tuning, extra
 def first_dpo_loss(job, base, output):
     os.environ["ACCELERATE_KT_EXPERT_WEIGHT_FORMAT"] = "int4"
     trainer = jobs.make_trainer(job, base, output, 2)
+    reshard(trainer.model)
+    assert accelerate_kt.describe(trainer.ref_model or trainer.model).local_experts == 4  # half of them
     for name, parameter in trainer.model.named_parameters():
         if "lora_B" in name:
             parameter.data.zero_()
@@ -127,26 +130,36 @@ def test_a_reference_model_that_follows_the_policy(ranks, tmp_path, size):
 
 def sft_and_then_dpo(job, base, output):
     torch.manual_seed(0)
-    first = jobs.make_trainer(job, base, output / "sft", 2)
+    first = jobs.make_trainer(Job("sft", job.tuning), base, output / "sft", 2)
     first.train()
-    second = jobs.make_trainer(dataclasses.replace(job, front="dpo"), base, output / "dpo", 2, model=first.model)
+    second = jobs.make_trainer(job, base, output / "dpo", 2, model=first.model)
     outcome = jobs.Outcome()
     jobs.train(second, outcome)
     return outcome
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
-def test_one_model_through_two_trainers(ranks, tmp_path, tuning):
-    job = Job("sft", tuning)
+@pytest.mark.parametrize(("tuning", "precomputes"), [("all-linear", True), ("full", False)])
+def test_one_model_through_two_trainers(ranks, tmp_path, tuning, precomputes):
+    job = Job("dpo", tuning, options=(("precompute_ref_log_probs", precomputes),))
     base = jobs.write_checkpoint(tmp_path / "base", job)
     [expected] = ranks(1).run(sft_and_then_dpo, job, base, tmp_path / "plain")
     for outcome in ranks(2).run(with_kt, sft_and_then_dpo, job, base, tmp_path / "kt"):
         jobs.assert_same_training(outcome, expected, "fp32")
 
 
+def test_a_second_trainer_says_what_it_cannot_copy(ranks, tmp_path):
+    job = Job("dpo", "modules_to_save")
+    with pytest.raises(AssertionError, match=r"`modules_to_save` cannot be copied.*from_pretrained"):
+        ranks(2).run(with_kt, sft_and_then_dpo, job, jobs.write_checkpoint(tmp_path / "base", job), tmp_path)
+
+
 @pytest.mark.parametrize("front", ["trainer", "sft"])
 def test_a_balancing_loss_under_reentrant_checkpointing_is_refused(ranks, tmp_path, front):
     options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     job = Job(front, router_loss=True, options=tuple(options.items()))
+    base = jobs.write_checkpoint(tmp_path / "base", job)
+    if front == "sft":  # whose own coefficient counts, whatever the model's is
+        AutoConfig.from_pretrained(base, router_aux_loss_coef=0.0).save_pretrained(base)
+        job = Job(front, options=(*job.options, ("router_aux_loss_coef", 0.5)))
     with pytest.raises(ValueError, match=r"balancing loss off.*'use_reentrant': False"):
-        ranks(1).run(with_kt, jobs.run, job, jobs.write_checkpoint(tmp_path / "base", job), tmp_path / "kt")
+        ranks(1).run(with_kt, jobs.run, job, base, tmp_path / "kt")

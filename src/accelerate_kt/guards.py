@@ -48,20 +48,20 @@ def watch_optimizer(accelerator: Any, optimizer: Optimizer) -> None:
 def watch_router_loss(model: nn.Module) -> None:
     """Refuse a pass whose balancing loss cannot reach the routers. Safe to repeat."""
     if _require_router_gradient not in model._forward_hooks.values():
-        model.register_forward_hook(_require_router_gradient)
+        model.register_forward_hook(_require_router_gradient, with_kwargs=True)
 
 
-def _require_router_gradient(model: Any, args: Any, output: Any) -> None:
+def _require_router_gradient(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     loss = output.get("aux_loss") if isinstance(output, Mapping) else None
     is_cut_off = isinstance(loss, Tensor) and not loss.requires_grad and torch.is_grad_enabled() and model.training
-    if (
-        is_cut_off
-        and getattr(model, "is_gradient_checkpointing", False)
-        and getattr(model.config.get_text_config(), "router_aux_loss_coef", None) != 0
-    ):
+    if not (is_cut_off and getattr(model, "is_gradient_checkpointing", False)):
+        return
+    # A caller that asks for the logits, as TRL does, has a coefficient of its own.
+    if kwargs.get("output_router_logits") or getattr(model.config.get_text_config(), "router_aux_loss_coef", None) != 0:
         raise ValueError(
             "Reentrant gradient checkpointing cuts the router's balancing loss off from the model, so that it would "
-            "train nothing. Pass `gradient_checkpointing_kwargs={'use_reentrant': False}`, which is the default."
+            "train nothing. Pass `gradient_checkpointing_kwargs={'use_reentrant': False}`, which is the default. To "
+            "train without that loss in TRL, set `router_aux_loss_coef=0.0`."
         )
 
 

@@ -21,6 +21,7 @@ from accelerate_kt.experts.registry import has_split_experts, hosted_layers, ker
 from accelerate_kt.experts.settling import settle
 from accelerate_kt.experts.storing import chosen_form
 from accelerate_kt.experts.summary import describe
+from accelerate_kt.experts.tables import keep_type_of_rows
 from accelerate_kt.faults.watch import start_watch
 from accelerate_kt.fsdp2.ignored import ignoring_modules
 from accelerate_kt.fsdp2.optimizer import require_own_parameters, require_prepared_model
@@ -87,11 +88,12 @@ def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Op
 
 
 def _shard_and_stream(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
-    is_new = not is_sharded(model)
-    model = shard(accelerator, model, optimizers)
-    if is_new and hosted_layers(model):
+    if is_new := bool(hosted_layers(model)) and not is_sharded(model):
         policy = accelerator.state.fsdp_plugin.mixed_precision_policy
-        replicate_tables(model, None if policy is None else policy.param_dtype)
+        keep_type_of_rows(model, None if policy is None else policy.param_dtype)
+    model = shard(accelerator, model, optimizers)
+    if is_new:
+        replicate_tables(model)
         allow_reference_adapter(model, accelerator.state.fsdp_plugin)
     _start_streaming(accelerator, model)
     return model
@@ -142,7 +144,8 @@ def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = Fa
         if hosted_layers(model):
             patch_torch_clipping(model)
         settle(model, may_train=not evaluation_mode)
-        if not evaluation_mode:
+        if not evaluation_mode and hosted_layers(model):
+            keep_type_of_rows(model)
             give_fp32_masters(host_slots(model))
 
 

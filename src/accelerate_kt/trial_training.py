@@ -103,7 +103,10 @@ def check(folder: str, case: Case, expert_device: str, expected: Result) -> bool
     worst = float(torch.stack(errors).max())
     is_right = worst <= case.tolerance and describe(model).expert_layers > 0
     losses = f"loss {result.losses[0]:.3f} to {result.losses[-1]:.3f} (PyTorch {expected.losses[-1]:.3f})"
-    accelerator.print(f"{label:<40}{'ok' if is_right else 'WRONG'}: {losses}, updates within {worst:.0e}", flush=True)
+    # Offline, only those that are cached. Transformers sets an instance's `forward` for each.
+    kernels = sum(hasattr(type(part), "kernel_layer_name") and "forward" in vars(part) for part in model.modules())
+    verdict = f"{'ok' if is_right else 'WRONG'}: {losses}, updates within {worst:.0e}, {kernels} Hub kernels"
+    accelerator.print(f"{label:<40}{verdict}", flush=True)
     return is_right
 
 

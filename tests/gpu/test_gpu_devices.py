@@ -129,6 +129,20 @@ def test_a_reference_model_is_on_the_engine_and_split(ranks, tmp_path, job):
     assert ranks(2).run(reference_of, job, jobs.write_checkpoint(tmp_path, job)) == [(2, 4, "frozen")] * 2
 
 
+def with_a_table():
+    table = {"ple_layer_ids": [2], "ngram_vocab_size_base": 40_000, "ple_embed_dim": 64, "eos_token_id": 0}
+    return AutoModelForCausalLM.from_config(families.tiny_model("qwen4_exp", **table).config)
+
+
+def test_a_table_with_fp32_masters_gives_rows_in_the_models_type():
+    model, ids = with_a_table().bfloat16(), torch.arange(1, 9)[None]
+    expected = model(input_ids=ids, labels=ids, use_cache=False).loss.item()
+    model = make_accelerator(cpu=False).prepare(model)
+    assert model.model.layers[1].ple.ple_embedding.ngram_embedding.weight.dtype == torch.float32
+    loss = model(input_ids=ids.cuda(), labels=ids.cuda(), use_cache=False).loss
+    assert loss.item() == pytest.approx(expected, rel=0.01)
+
+
 def train_with_a_table(base, is_frozen):
     accelerator = Accelerator()
     gc.collect()
@@ -155,8 +169,7 @@ def train_with_a_table(base, is_frozen):
 
 @pytest.mark.parametrize(("size", "is_frozen"), [(1, True), (2, False)])
 def test_a_table_that_the_model_keeps_off_the_gpu_stays_on_the_host(ranks, stock, tmp_path, size, is_frozen):
-    table = {"ple_layer_ids": [2], "ngram_vocab_size_base": 40_000, "ple_embed_dim": 64, "eos_token_id": 0}
-    AutoModelForCausalLM.from_config(families.tiny_model("qwen4_exp", **table).config).save_pretrained(tmp_path)
+    with_a_table().save_pretrained(tmp_path)
     expected_losses, expected_grad, place, _ = stock(train_with_a_table, str(tmp_path), is_frozen)
     assert (place, expected_grad is None) == ("cuda", is_frozen)
     for losses, grad, *placing in ranks(size).run(train_with_a_table, str(tmp_path), is_frozen):

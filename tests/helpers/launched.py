@@ -84,6 +84,9 @@ def main():
     import peft  # noqa: F401
     import transformers.trainer  # noqa: F401
 
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    square = torch.ones(8, 8, device=device)
+    torch.addmm(square[0], square @ square, square)  # so that cuBLAS's workspaces are in no test's peak
     gc.freeze()  # or each collection walks all that has been imported
     answer_calls(pipe)
 

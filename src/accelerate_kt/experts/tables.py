@@ -3,7 +3,11 @@
 The model's own code takes the indices there and the rows back.
 """
 
-from torch import nn
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.names import plain_name
@@ -19,3 +23,14 @@ def host_tables(model: nn.Module) -> dict[str, Slot]:
         for name, _ in module.named_parameters(recurse=False)
         if any(f".{plain_name(path)}.{name}".endswith(f".{ending}") for ending in declared)
     }
+
+
+def keep_type_of_rows(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Make the tables give rows in `dtype`, or in the type that they have now, also once they have fp32 masters."""
+    for slot in host_tables(model).values():
+        if dtype is not None or (slot.parameter.requires_grad and slot.parameter.itemsize < 4):
+            slot.module.register_forward_hook(functools.partial(_cast_rows, dtype or slot.parameter.dtype))
+
+
+def _cast_rows(dtype: torch.dtype, module: nn.Module, args: Any, rows: Tensor) -> Tensor:
+    return rows.to(dtype)

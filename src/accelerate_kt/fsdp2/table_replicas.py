@@ -1,8 +1,5 @@
 """Host lookup tables on several ranks. Each rank holds a whole one, and their gradients are averaged over gloo."""
 
-import functools
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,7 +9,7 @@ from accelerate_kt.experts.tables import host_tables
 from accelerate_kt.fsdp2.replicas import mark_replica
 
 
-def replicate_tables(model: nn.Module, compute_type: torch.dtype | None) -> None:
+def replicate_tables(model: nn.Module) -> None:
     """Give every rank the values of rank 0, and average gradients from now on. Collective."""
     for slot in host_tables(model).values():
         table, trains = slot.parameter, slot.parameter.requires_grad
@@ -22,15 +19,9 @@ def replicate_tables(model: nn.Module, compute_type: torch.dtype | None) -> None
         mark_replica(table)
         table.requires_grad_().register_hook(_averaged)  # it may be unfrozen later
         table.requires_grad_(trains)
-        if compute_type is not None:  # as FSDP2 would have cast the table
-            slot.module.register_forward_hook(functools.partial(_cast_rows, compute_type))
 
 
 def _averaged(grad: Tensor) -> Tensor:
     mean = grad / host_ranks().size
     dist.all_reduce(mean, group=host_ranks().group)
     return mean
-
-
-def _cast_rows(dtype: torch.dtype, module: nn.Module, args: Any, rows: Tensor) -> Tensor:
-    return rows.to(dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,10 @@ from accelerate_kt.config import keys
 from accelerate_kt.experts.contents import unread
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import hidden
-from accelerate_kt.experts.settling import settle
 from accelerate_kt.fsdp2.units import is_sharded, reshard
 from accelerate_kt.loading.pretrained_patches import settings_in_force
 from accelerate_kt.patching.patch import apply, around, patches_in
-from accelerate_kt.prepare import place_experts, prepare_reference
+from accelerate_kt.prepare import prepare_reference
 
 
 @functools.cache
@@ -60,6 +60,8 @@ def sync_target_model(original: Callable[..., None], model: nn.Module, target_mo
 def hash_module(original: Callable[[nn.Module], str], module: nn.Module) -> str:
     if (settings := settings_in_force()) is None:
         return original(module)
+    if is_sharded(module):  # no rank has all of it, so nothing that was cached is used
+        return uuid.uuid4().hex
     in_files = {
         Slot(part, name): content
         for part in module.modules()
@@ -74,11 +76,9 @@ def hash_module(original: Callable[[nn.Module], str], module: nn.Module) -> str:
         return original(module) + experts.hexdigest()
 
 
-def _placing_the_policy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.accelerator.state.kt_config is not None and self.ref_model is None and not is_sharded(self.model):
-        place_experts(self.accelerator, self.model)
-        settle(self.model, may_train=False)
-        self.model.to(self.accelerator.device)
+def _preparing_the_policy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.accelerator.state.kt_config is not None and self.accelerator.is_fsdp2 and self.ref_model is None:
+        self.accelerator.prepare(self.model)  # in place, and `train` finds it done
     return original(self, *args, **kwargs)
 
 
@@ -89,6 +89,6 @@ precompute_for_dpo, precompute_for_kto = (
         why="Under FSDP it runs a PEFT model that is still on the CPU, and not on the engine.",
         until="TRL prepares the model first.",
         since="1.20",
-    )(_placing_the_policy)
+    )(_preparing_the_policy)
     for name in ("DPO", "KTO")
 )

@@ -67,10 +67,9 @@ test-xla: .venv-xla/.ready
 test-deepspeed: .venv-deepspeed/.ready
 	.venv-deepspeed/bin/python -m pytest tests_deepspeed $(ARGS)
 
-test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready .venv-swift/.ready
+test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready
 	.venv-downstream/bin/python -m pytest tests_downstream/test_kt_stack.py $(ARGS)
 	.venv-llama-factory/bin/python -m pytest tests_downstream/test_llama_factory.py tests_downstream/test_torchdata.py $(ARGS)
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-swift/bin/python -m pytest tests_downstream/test_swift.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def rows_of(style, length):
 def fit(folder, model, style, length, kt=False, trl=False, resume=None, trainer_options=None, **arguments):
     size = int(os.environ.get("WORLD_SIZE", "1"))
     dp = max(size // 2, 1)
-    os.environ["ACCELERATE_USE_KT"] = str(kt and size > 1)
+    os.environ["ACCELERATE_USE_KT"] = str(kt)  # in one process too, since stock counts a router's loss twice here
     arguments = {
         "output_dir": str(folder),
         "use_cpu": True,
@@ -83,7 +83,7 @@ CASES = {
         {"kind": "qwen", "config": ROUTER_LOSS},
         "right",
         13,
-        {"average_tokens_across_devices": False},
+        {"average_tokens_across_devices": False, "kt": True},
     ),
     "TRL": (2, {"kind": "qwen"}, "plain", 13, {"trl": True, "router_aux_loss_coef": 0.5}),
 }

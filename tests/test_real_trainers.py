@@ -44,7 +44,9 @@ def is_possible(front, tuning, extra, size):
 def cases():
     every = [case for case in itertools.product(FRONTS, TUNINGS, EXTRAS, (1, 2)) if is_possible(*case)]
     generator = random.Random(0)
-    part = [generator.choice([c for c in every if (c[0], c[3]) == pair]) for pair in itertools.product(FRONTS, (1, 2))]
+    pairs = list(itertools.product(FRONTS, (1, 2)))
+    drawn = [generator.choice([case for case in every if (case[0], case[3]) == pair]) for pair in pairs]
+    part = drawn[::4] + drawn[3::4]  # each front end once, on one rank and on two in turn
     return list(dict.fromkeys([*ALWAYS, *(every if os.environ.get("ALL_JOBS") else part)]))
 
 

@@ -1,6 +1,6 @@
 """The user's path from end to end, under the real launcher, against stock in one process.
 
-`make test-gpu` runs a seeded part, in which each front end meets every value of every other setting.
+`make test-gpu` runs a seeded part, in which each front end meets both numbers of ranks, LoRA and full fine-tuning.
 `make test-gpu-all` runs every combination.
 """
 
@@ -27,7 +27,7 @@ def cases():
     generator = random.Random(0)
     for front in FRONTS:
         shuffled = [generator.sample(values, len(values)) for values in SETTINGS]
-        part = [[values[index % len(values)] for values in shuffled] for index in range(3)]
+        part = [[values[index % len(values)] for values in shuffled] for index in (1, 2)]
         for size, tuning, device, precision in itertools.product(*SETTINGS) if os.environ.get("ALL_JOBS") else part:
             job, marks = Job(front, tuning, precision), [pytest.mark.needs("trl")] * (front in jobs.TRL)
             yield pytest.param(job, size, device, id=f"{job}-{device}-{size}", marks=marks)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from transformers import Trainer
 
@@ -34,8 +35,13 @@ def compute_loss(
             own = self._get_num_items_in_batch([inputs], self.args.device)
     if own is None:
         return original(self, model, inputs, return_outputs, num_items_in_batch)
-    # Under context parallelism Trainer has divided the count, though these inputs are one rank's part already.
-    own = (own * getattr(self.accelerator.parallelism_config, "cp_size", 1)).clamp(min=1)
+    if getattr(self.accelerator.parallelism_config, "cp_enabled", False):
+        # These ranks share one balancing loss, so they need one weight. Trainer has divided each count by their number.
+        # Where it adds up the ranks' losses, that loss has been divided by it too.
+        mesh = self.accelerator.torch_device_mesh["cp"]
+        dist.all_reduce(own, group=mesh.get_group())
+        own = own * mesh.size() if self.args.average_tokens_across_devices else own
+    own = own.clamp(min=1)
     loss, outputs = original(self, model, inputs, True, own)
     loss = loss * (own / num_items_in_batch)
     return (loss, outputs) if return_outputs else loss

@@ -94,7 +94,7 @@ def test_a_plan_at_launch(tmp_path, monkeypatch, flags, keys):
         ("ignored_modules", '["a", b]', "`ignored_modules` .* not a list of quoted patterns"),
         ("ignored_modules", [3], "`ignored_modules` takes .* not int"),
         ("fsdp_plan", {"head": "keep"}, "`fsdp_plan` gives `head` the unknown style `keep`"),
-        ("fsdp_plan", "layers.*", "`fsdp_plan` is `layers.\\*`, but must be a mapping"),
+        ("fsdp_plan", "layers.*", "`fsdp_plan` is 'layers.\\*', but must be a mapping"),
     ],
 )
 def test_bad_values_fail_before_any_model_or_process(tmp_path, monkeypatch, setting, value, message):

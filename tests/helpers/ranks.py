@@ -17,7 +17,7 @@ from accelerate.state import AcceleratorState, GradientState
 
 from accelerate_kt.gloo import use_one_worker
 
-TIMEOUT = 120
+TIMEOUT = 300  # seconds, with starting the ranks, which takes over a minute on two busy cores
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 

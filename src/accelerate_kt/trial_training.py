@@ -60,7 +60,7 @@ def load(folder: str, case: Case) -> Any:
         stacks = ["experts.gate_up_proj", "experts.down_proj"]
         lora = LoraConfig(r=4, target_modules=["q_proj"], target_parameters=stacks, init_lora_weights=False)
         model = get_peft_model(model, lora)
-    return model.train()
+    return model
 
 
 def trainable_weights(model: Any) -> dict[str, Tensor]:
@@ -72,6 +72,7 @@ def trainable_weights(model: Any) -> dict[str, Tensor]:
 
 def train(model: Any, device: torch.device, prepare: Callable[[Any], Any], backward: Callable[[Tensor], Any]) -> Result:
     """Every rank takes the whole batch, so the average over ranks is the plain gradient."""
+    model.train()  # on the device, so that Transformers puts its kernels in
     optimizer = prepare(torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05))
     ids = torch.randint(VOCABULARY, (4, 16), generator=torch.Generator().manual_seed(0)).to(device)
     start, losses = trainable_weights(model), []

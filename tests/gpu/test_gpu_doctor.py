@@ -1,5 +1,6 @@
 """`accelerate-kt doctor --train`."""
 
+import importlib.util
 import re
 import sys
 
@@ -21,6 +22,7 @@ def test_it_trains_with_each_expert_device():
     sizes = "12"[: torch.cuda.device_count()]
     assert cases == [(size, device) for size in sizes for device in ("cpu", "gpu", "auto") for _ in range(2)]
     assert "the compiled kernel" in report
+    assert (", 0 Hub kernels" in report) == (importlib.util.find_spec("kernels") is None)
     assert report.endswith("No problems found.\n")
 
 

@@ -98,14 +98,14 @@ def test_precomputed_log_probabilities_come_from_the_quantised_experts(ranks, tm
 
 
 def cache_key(base, form):
-    import trl.trainer.utils
+    import trl.trainer.dpo_trainer
     from accelerate import Accelerator
 
     from accelerate_kt.experts.contents import unread
 
     launched(form)
     Accelerator(cpu=True)
-    key = trl.trainer.utils.hash_module(model := AutoModelForCausalLM.from_pretrained(base))
+    key = trl.trainer.dpo_trainer.hash_module(model := AutoModelForCausalLM.from_pretrained(base))
     assert unread(model.model.layers[0].mlp.experts.down_proj)
     return key
 

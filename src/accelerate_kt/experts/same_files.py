@@ -26,7 +26,7 @@ def readable_by_each(layers: list[ExpertLayer], ranks: HostRanks) -> set[Slot]:
             readable.add(slot)
             for rank, part in enumerate(ranks.parts(layer.num_experts)):
                 if theirs[rank] != theirs[0] and ranks.rank in (0, rank):
-                    sums[index, rank] = _checksum(content, part if slot.expert is None else range(slot.expert in part))
+                    sums[index, rank] = checksum(content, part if slot.expert is None else range(slot.expert in part))
     first, *others = ranks.share(sums)
     differing = sorted(key for theirs in others for key, value in theirs.items() if value != first[key])
     if differing:
@@ -38,7 +38,8 @@ def readable_by_each(layers: list[ExpertLayer], ranks: HostRanks) -> set[Slot]:
     return readable - {found[index][1] for index, _ in differing}
 
 
-def _checksum(content: Unread, experts: range) -> int:
+def checksum(content: Unread, experts: range) -> int:
+    """Hash every stored byte of these experts, one at a time, and leave the weight unread."""
     state = xxhash.xxh3_64(repr((content.source.dtype, content.earlier_types)).encode())
     for expert in experts:
         packed = content.source.packed(expert) if content.source.format else None

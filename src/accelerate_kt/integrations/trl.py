@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import xxhash
 from torch import nn
 
@@ -14,6 +13,7 @@ from accelerate_kt.config import keys
 from accelerate_kt.experts.contents import unread
 from accelerate_kt.experts.layer import Slot
 from accelerate_kt.experts.placement import hidden
+from accelerate_kt.experts.same_files import checksum
 from accelerate_kt.fsdp2.units import is_sharded, reshard
 from accelerate_kt.loading.pretrained_patches import settings_in_force
 from accelerate_kt.patching.patch import apply, around, patches_in
@@ -68,12 +68,10 @@ def hash_module(original: Callable[[nn.Module], str], module: nn.Module) -> str:
         for name, parameter in part.named_parameters(recurse=False)
         if (content := unread(parameter))
     }
-    experts = xxhash.xxh3_128(str(settings.get(keys.EXPERT_WEIGHT_FORMAT)).encode())
-    for content in in_files.values():
-        for expert in range(content.shape[:-2].numel()):
-            experts.update(content.read(expert).contiguous().view(torch.uint8).numpy().data)
+    sums = [checksum(content, range(content.shape[:-2].numel())) for content in in_files.values()]
+    experts = xxhash.xxh3_128_hexdigest(repr((settings.get(keys.EXPERT_WEIGHT_FORMAT), sums)).encode())
     with hidden(in_files):
-        return original(module) + experts.hexdigest()
+        return original(module) + experts
 
 
 def _preparing_the_policy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

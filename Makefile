@@ -43,23 +43,23 @@ test-gpu-all: $(if $(GPU_PYTHON),,$(VENV)/.ready)
 	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu -m "not pretrained" $(ARGS)
 
 test-trainers: $(VENV)/.ready
-	ALL_JOBS=1 $(BIN)/python -m pytest tests/test_real_trainers.py $(ARGS)
+	ALL_JOBS=1 $(BIN)/python -m pytest tests/end_to_end/test_real_trainers.py $(ARGS)
 
 test-front-ends: $(VENV)/.ready .venv-swift/.ready
-	ALL_FRONT_ENDS=1 $(BIN)/python -m pytest tests/test_front_ends.py $(ARGS)
+	ALL_FRONT_ENDS=1 $(BIN)/python -m pytest tests/end_to_end/test_front_ends.py $(ARGS)
 	ALL_FRONT_ENDS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-swift/bin/python -m pytest tests_downstream/test_swift.py $(ARGS)
 
 test-pairs: $(VENV)/.ready
-	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/test_pairs.py tests/test_qlora.py::test_matches_one_process $(ARGS)
+	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/end_to_end/test_pairs.py tests/unit/bnb/test_qlora.py::test_matches_one_process $(ARGS)
 
 test-kills: $(VENV)/.ready
-	ALL_KILLS=1 $(BIN)/python -m pytest tests/test_checkpoint_kills.py $(ARGS)
+	ALL_KILLS=1 $(BIN)/python -m pytest tests/unit/checkpoint/test_checkpoint_kills.py $(ARGS)
 
 test-families: $(VENV)/.ready
-	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/test_families.py tests/test_export_merged.py $(ARGS)
+	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/end_to_end/test_families.py tests/unit/cli/test_export_merged.py $(ARGS)
 
 test-faults: $(VENV)/.ready
-	ALL_FAULTS=1 $(BIN)/python -m pytest tests/test_faults.py tests/test_machines.py $(ARGS)
+	ALL_FAULTS=1 $(BIN)/python -m pytest tests/unit/watchdog/test_faults.py tests/unit/watchdog/test_machines.py $(ARGS)
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python -m pytest tests_xla $(ARGS)
@@ -79,7 +79,7 @@ lint: $(VENV)/.ready
 # DeepSpeed's targets can be read only in its environment, so that one is used once it has been built.
 docs: $(VENV)/.ready
 	$(BIN)/python docs/generate.py
-	$(if $(wildcard .venv-deepspeed/.ready),.venv-deepspeed/bin,$(BIN))/python -m tools.catalogue
+	$(if $(wildcard .venv-deepspeed/.ready),.venv-deepspeed/bin,$(BIN))/python -m tools.catalog
 
 conformance: $(VENV)/.ready
 	$(BIN)/python -m tools.conformance $(if $(TAG),--tag "$(TAG)") $(ARGS)

@@ -18,8 +18,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import accelerate_kt
-from accelerate_kt.experts import choosing_device
-from accelerate_kt.experts.streaming import Streamer
+from accelerate_kt.moe import calibration
+from accelerate_kt.moe.ops.streaming import Streamer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tiny", action="store_true", default="Simulated" in torch.cuda.get_device_name())
@@ -129,7 +129,7 @@ def layers_in_time():
 
 def main():
     accelerate_kt.install()  # it may run from the source tree
-    choosing_device.streamer_for = CountingStreamer
+    calibration.streamer_for = CountingStreamer
     rate, layers = bus_rate(), OPTIONS.layers or layers_in_time()
     name = torch.cuda.get_device_name()
     print(f"{name}; {torch.get_num_threads()} CPU threads; {layers} layers; the bus carries {rate / 1e9:.1f} GB/s.\n")

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 import accelerate_kt_doctor
-from accelerate_kt.estimate.memory import Job
-from accelerate_kt.experts.compute import compute_type
+from accelerate_kt.cli.estimate.memory import Job
+from accelerate_kt.kernels.precision import compute_type
 from random_models import OLMOE, save_random
 from training import Run, fastest_stock, measure
 
@@ -166,8 +166,8 @@ def plot(rows, title, file):
     rows = [row for row in reversed(rows) if row.target and "stimate" not in row.work]
     figure = Figure(figsize=(10, 1.5 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    colours = ["tab:blue" if row.margin >= 1 else "tab:red" for row in rows]
-    bars = axes.barh([row.work for row in rows], [row.margin for row in rows], color=colours)
+    colors = ["tab:blue" if row.margin >= 1 else "tab:red" for row in rows]
+    bars = axes.barh([row.work for row in rows], [row.margin for row in rows], color=colors)
     axes.bar_label(
         bars, [f"{row.ratio:.2f} ({'≤' if row.is_limit else '≥'} {row.target:g})" for row in rows], padding=3
     )

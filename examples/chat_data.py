@@ -181,7 +181,7 @@ def _message(message):
 
 
 def _lacking(row, keys):
-    """Other keys, such as an id, are fine. One counts as misspelt only when a key like it is missing."""
+    """Other keys, such as an id, are fine. One counts as misspelled only when a key like it is missing."""
     missing = [key for key in keys if key not in row]
     for key in (key for key in row if key not in keys):
         if nearest := difflib.get_close_matches(key.lower(), missing, n=1):

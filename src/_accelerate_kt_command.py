@@ -7,8 +7,8 @@ import sys
 # Each module has a `main(arguments) -> int`, and is imported only when its subcommand is chosen.
 SUBCOMMANDS = {
     "doctor": ("accelerate_kt_doctor", "check this environment, and print the commands that repair it"),
-    "export": ("accelerate_kt.export.command", "turn a checkpoint or an adapter into what a server loads"),
-    "estimate": ("accelerate_kt.estimate.command", "say how much memory a job needs, and what fits this machine"),
+    "export": ("accelerate_kt.cli.export.command", "turn a checkpoint or an adapter into what a server loads"),
+    "estimate": ("accelerate_kt.cli.estimate.command", "say how much memory a job needs, and what fits this machine"),
 }
 
 

@@ -84,9 +84,9 @@ def _patch_loading() -> None:
     import accelerate  # noqa: F401
 
     if release() in SUPPORTED:
-        from accelerate_kt.loading.pretrained_patches import patch_loading
+        from accelerate_kt.patching.patch import activate
 
-        patch_loading()
+        activate("transformers.loading")
 
 
 def _is_set(variable: str) -> bool:

@@ -252,11 +252,11 @@ def probe() -> None:
     tell(stage="hardware")
     try:
         tell(devices=_devices(torch), kernels=torch.backends.cpu.get_cpu_capability())
-        compute = runpy.run_path(str(HERE / "accelerate_kt" / "experts" / "compute.py"))  # the engine's own rule
+        compute = runpy.run_path(str(HERE / "accelerate_kt" / "kernels" / "precision.py"))  # the engine's own rule
         types = {
             str(each): str(compute["compute_type"](each)) for each in (torch.bfloat16, torch.float16, torch.float32)
         }
-        limits = runpy.run_path(str(HERE / "accelerate_kt" / "limits.py"))
+        limits = runpy.run_path(str(HERE / "accelerate_kt" / "utils" / "limits.py"))
         tell(compute=types, threads=limits["default_threads"](), memory=limits["host_memory"]())
     except Exception as error:  # Accelerate may work all the same
         tell(hardware_error=repr(error))
@@ -306,7 +306,7 @@ def training_problems(installed: Installation, facts: Facts) -> Iterator[Finding
     ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     variables = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
-    commands = [[sys.executable, *launcher, "-m", "accelerate_kt.trial_training"] for launcher in ([], ranks)]
+    commands = [[sys.executable, *launcher, "-m", "accelerate_kt.cli.trial_training"] for launcher in ([], ranks)]
     children = [subprocess.Popen(each, env=os.environ | variables, **options) for each in commands[: 1 + (gpus > 1)]]
     for child in children:
         try:

@@ -13,7 +13,14 @@ from helpers.ranks import RankPool, ThisProcess, reset_accelerate
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 # Once, not in each rank.
-PRELOADED = ["accelerate", "transformers.trainer", "peft", "trl.trainer.sft_trainer", "accelerate_kt.prepare", "pytest"]
+PRELOADED = [
+    "accelerate",
+    "transformers.trainer",
+    "peft",
+    "trl.trainer.sft_trainer",
+    "accelerate_kt.prepare.steps",
+    "pytest",
+]
 multiprocessing.set_forkserver_preload(PRELOADED)
 HAS_REAL_GPU = torch.cuda.is_available() and not simulated_cuda.device_count()
 

@@ -250,7 +250,7 @@ def test_nor_are_their_partitions(two_ranks):
 
 def refused(zero):
     model = build_4bit()
-    with pytest.raises(ValueError, match="quantised weights") as error:
+    with pytest.raises(ValueError, match="quantized weights") as error:
         prepare(make_accelerator(**zero), model)
     return str(error.value)
 
@@ -263,16 +263,16 @@ def test_settings_that_would_change_the_bytes_are_refused(two_ranks, zero, word)
     assert all(word in message for message in two_ranks.run(refused, zero))
 
 
-def quantise_partitioned():
+def quantize_partitioned():
     accelerator = make_accelerator(zero3_init_flag=True)
     with pytest.raises(ValueError, match="already partitioned"):
         load_and_quantize_model(build("dense"), BnbQuantizationConfig(load_in_4bit=True))
-    with pytest.raises(ValueError, match="before it was quantised"):
+    with pytest.raises(ValueError, match="before it was quantized"):
         prepare(accelerator, build_4bit())
 
 
 def test_a_model_that_is_already_partitioned_is_refused(two_ranks):
-    two_ranks.run(quantise_partitioned)
+    two_ranks.run(quantize_partitioned)
 
 
 def mean_of_ranks():

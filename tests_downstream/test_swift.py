@@ -1,4 +1,4 @@
-"""The ms-swift recipe of docs/front-ends.md, against the same job on stock Accelerate in one process."""
+"""The ms-swift recipe of docs/training.md, against the same job on stock Accelerate in one process."""
 
 import pytest
 import yaml

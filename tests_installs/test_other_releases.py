@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tools import catalogue, environment, rebase, support
+from tools import catalog, environment, rebase, support
 
 MAJOR, OLDEST = support.supported()[0]
 
@@ -41,7 +41,7 @@ def test_nothing_is_half_patched(tmp_path, tag):
 
 
 def test_rebase_reports_real_changes_and_stops_at_a_missing_target(monkeypatch, capsys):
-    files = [*support.stating("1.13.0", support.supported()), catalogue.PAGE, catalogue.RECORD]
+    files = [*support.stating("1.13.0", support.supported()), catalog.PAGE, catalog.RECORD]
     before = [file.read_bytes() for file in files]
     monkeypatch.setattr(sys, "argv", ["rebase", "v1.12.0"])
     assert rebase.main() == 1

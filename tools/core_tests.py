@@ -11,20 +11,15 @@ from tools.releases import ROOT, numbers
 
 # The tests that lean most on upstream, within the time that CI has.
 CORE = [
-    f"tests/test_{name}.py"
-    for name in (
-        "checkpoints",
-        "collectives_tensors",
-        "config",
-        "contract",
-        "experts_usage",
-        "fsdp2_cpu",
-        "launch_file",
-        "unwrap",
-    )
+    "tests/unit/checkpoint/test_checkpoints.py",
+    "tests/unit/config",
+    "tests/unit/distributed/test_collectives_tensors.py",
+    "tests/unit/distributed/test_unwrap.py",
+    "tests/unit/fsdp2/test_fsdp2_cpu.py",
+    "tests/unit/kt_kernel/test_contract.py",
+    "tests/unit/moe/test_experts_usage.py",
 ]
-# The three left out test this checkout and its own environment, whatever release the others run on.
-EVERYTHING = ["tests", *(f"--ignore=tests/test_{name}.py" for name in ("docs", "packaging", "tools"))]
+EVERYTHING = ["tests/unit", "tests/end_to_end"]
 
 
 def passes(fork: Environment, selection: list[str]) -> bool:

@@ -7,7 +7,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from tools import catalogue, conformance, core_tests, environment, faults, releases, support
+from tools import catalog, conformance, core_tests, environment, faults, releases, support
 from tools.releases import numbers
 from tools.survey import Survey, Surveyed, survey
 
@@ -30,7 +30,7 @@ def change(patch: Surveyed, recorded: str | None) -> str:
 
 def report_targets(found: Survey, tag: str, folder: Path) -> bool:
     """Returns whether the patches can be applied."""
-    base, record = releases.base_tag(), catalogue.recorded()
+    base, record = releases.base_tag(), catalog.recorded()
     changes = {patch: change(patch, record.get(patch.target)) for patch in found.patches}
     print(f"Targets in Accelerate {tag}, against {base}")
     for patch, status in changes.items():
@@ -80,7 +80,7 @@ def rebase(tag: str, until: str, is_quick: bool, folder: Path) -> bool:
     if not is_newer:
         print(f"\nAll is well. {tag} is not newer than {releases.base_tag()}, so nothing was changed.")
         return True
-    for file, text in (support.stating(tag, minors) | catalogue.generated(found)).items():
+    for file, text in (support.stating(tag, minors) | catalog.generated(found)).items():
         file.write_text(text, "utf-8")
     print(f"\nThe fork is now {tag}.post1. Read the changes above, run `make test`, and commit.")
     return True

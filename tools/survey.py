@@ -92,7 +92,7 @@ def _loaders() -> Iterator[tuple[str, Callable[[], list[Any]]]]:
 
     def load_module(name: str) -> list[Any]:
         if not (patches := patches_in(importlib.import_module(name))):
-            raise ValueError("It declares no patch at its top level, where the catalogue looks.")
+            raise ValueError("It declares no patch at its top level, where the catalog looks.")
         return patches
 
     for module, file in patch_files().items():

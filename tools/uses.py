@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from accelerate_kt.patching.names import missing_from, version_of
-from accelerate_kt.patching.record import RECORD
+from accelerate_kt.patching.checks import missing_from, version_of
+from accelerate_kt.patching.requirements import RECORD
 from tools.releases import ROOT
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "deepspeed", "accelerate")

@@ -83,10 +83,10 @@ jobs:
         run: |
           "$ENVIRONMENT/bin/python" -m tools.uses
       - name: Look for every name that we replace, and show those whose code has changed
-        if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
+        if: ${{ !canceled() && steps.upgrade.outcome == 'success' }}
         run: |
-          "$ENVIRONMENT/bin/python" -m tools.catalogue
+          "$ENVIRONMENT/bin/python" -m tools.catalog
           git diff tools/targets.json
       - name: Run the tests
-        if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
+        if: ${{ !canceled() && steps.upgrade.outcome == 'success' }}
         run: xargs make --keep-going <<< "$TESTS"

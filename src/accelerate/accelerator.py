@@ -9,22 +9,21 @@ from typing import Any
 from accelerate import Accelerator, utils
 from torch import Tensor, nn
 
-from accelerate_kt.checkpoints import manifest
-from accelerate_kt.checkpoints.transformers_saving import patch_saving
-from accelerate_kt.collectives import metrics
+from accelerate_kt.bnb.layers import prepare_4bit_layers
+from accelerate_kt.bnb.state_dict import with_scales
+from accelerate_kt.bnb.zero import prepare_for_zero
+from accelerate_kt.checkpoint import manifest
 from accelerate_kt.config.choice import choose_plugin, record_plugin
 from accelerate_kt.config.plugin import KTransformersPlugin
-from accelerate_kt.deepspeed_cpu import require_all_processes
-from accelerate_kt.experts.registry import has_split_experts, hosted_layers
-from accelerate_kt.faults.watch import start_watch
+from accelerate_kt.distributed.collectives import tensors
+from accelerate_kt.distributed.deepspeed_cpu import require_all_processes
 from accelerate_kt.fsdp2.cpu import require_one_job
-from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
-from accelerate_kt.loading.pretrained_patches import patch_loading_once_imported
-from accelerate_kt.patching.names import marker
-from accelerate_kt.patching.patch import add, around
-from accelerate_kt.quantized.layers import prepare_4bit_layers
-from accelerate_kt.quantized.state import with_scales
-from accelerate_kt.quantized.zero import prepare_for_zero
+from accelerate_kt.kt_kernel.rank_local import register_fsdp2_rank_local_parameters
+from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.patches.transformers.loading import patch_loading_once_imported
+from accelerate_kt.patching.checks import marker
+from accelerate_kt.patching.patch import activate, add, around
+from accelerate_kt.watchdog.rank import start_watchdog
 
 Original = Callable[..., Any]
 
@@ -40,22 +39,16 @@ def init(
     record_plugin(self.state)
     if self.state.kt_config is not None:
         require_one_job(self.state)
-        start_watch()
+        start_watchdog()
         patch_loading_once_imported()
-        patch_saving()
+        activate("transformers.saving")
     if "transformers.trainer" in sys.modules and (self.state.kt_config or getattr(self.state, "fsdp_plugin", None)):
-        from accelerate_kt.integrations.trainer import patch_trainer
-
-        patch_trainer()
+        activate("transformers.trainer")
         if self.state.kt_config is not None:
-            from accelerate_kt.integrations import trainer_checkpoints, trainer_losses
-
-            trainer_checkpoints.patch_checkpoints()
-            patch_trainer(trainer_losses.__name__)
+            activate("transformers.trainer_checkpoints")
+            activate("transformers.trainer_losses")
             if "trl.models.utils" in sys.modules:
-                from accelerate_kt.integrations.trl import patch_trl
-
-                patch_trl()
+                activate("trl")
 
 
 def _is_loaded_distributed(obj: Any) -> bool:
@@ -77,10 +70,10 @@ def _recording_baselines(accelerator: Accelerator, objects: Iterable[Any]) -> Ab
     """Checkpoints leave out only what is still as `prepare` left it."""
     if accelerator.state.kt_config is None:
         return nullcontext()
-    from accelerate_kt.checkpoints import baseline
+    from accelerate_kt.checkpoint import base_model
 
-    patch_saving()  # Transformers may have been imported since
-    return baseline.preparing(objects)
+    activate("transformers.saving")  # Transformers may have been imported since
+    return base_model.preparing(objects)
 
 
 @around(
@@ -95,7 +88,7 @@ def prepare(original: Original, self: Accelerator, *args: Any, device_placement:
     _require_kt_for_host_experts(self, args)
     if self.state.kt_config is None and not is_fsdp2 and not any(map(_is_loaded_distributed, args)):
         return original(self, *args, device_placement=device_placement)
-    from accelerate_kt.prepare import prepare
+    from accelerate_kt.prepare.steps import prepare
 
     with _recording_baselines(self, args):
         return prepare(self, functools.partial(original, self), args, device_placement)
@@ -119,7 +112,7 @@ def prepare_model(
     prepare_4bit_layers(model)
     if self.state.kt_config is None and getattr(self.state, "fsdp_plugin", None) is None:
         return original(self, model, device_placement, evaluation_mode)
-    from accelerate_kt.prepare import prepare_model
+    from accelerate_kt.prepare.steps import prepare_model
 
     with _recording_baselines(self, [model]):
         return prepare_model(self, functools.partial(original, self), model, device_placement, evaluation_mode)
@@ -134,7 +127,7 @@ register_rank_local = add(
 )
 
 
-@around(Accelerator, "_prepare_deepspeed", why="DeepSpeed casts quantised weights.", until="DeepSpeed does not.")
+@around(Accelerator, "_prepare_deepspeed", why="DeepSpeed casts quantized weights.", until="DeepSpeed does not.")
 def prepare_deepspeed(original: Original, self: Accelerator, *args: Any) -> Any:
     require_all_processes(self)
     prepare_for_zero(self, args)
@@ -144,7 +137,7 @@ def prepare_deepspeed(original: Original, self: Accelerator, *args: Any) -> Any:
 @around(Accelerator, "prepare_optimizer", why="Every trainable parameter must really be trained.", until="Never.")
 def prepare_optimizer(original: Original, self: Accelerator, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     if self.state.kt_config is not None or self.is_fsdp2:
-        from accelerate_kt.guards import watch_optimizer
+        from accelerate_kt.prepare.guards import watch_optimizer
 
         watch_optimizer(self, optimizer)
     return original(self, optimizer, *args, **kwargs)
@@ -167,7 +160,7 @@ def clip_grad_norm(
 ) -> Any:
     if self.state.kt_config is None and not self.is_fsdp2 and rank_local_parameters is None:
         return original(self, parameters, max_norm, norm_type)
-    from accelerate_kt.fsdp2.clipping import clip_for
+    from accelerate_kt.optim.clipping import clip_for
 
     return clip_for(self, functools.partial(original, self), parameters, max_norm, norm_type, rank_local_parameters)
 
@@ -193,7 +186,7 @@ def get_state_dict(
 ) -> Any:
     if not self.is_fsdp2 and adapter_only is False and excluded_parameter_names == ():
         return original(self, model, unwrap)
-    from accelerate_kt.fsdp2.selection import get_state_dict
+    from accelerate_kt.checkpoint.state_dict import get_state_dict
 
     return with_scales(get_state_dict(self, original, model, unwrap, adapter_only, excluded_parameter_names), model)
 
@@ -207,7 +200,7 @@ def get_state_dict(
 def save_state(original: Original, self: Accelerator, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if self.state.kt_config is None:
         return original(self, output_dir, *args, **kwargs)
-    from accelerate_kt.checkpoints.accelerator_state import save_state
+    from accelerate_kt.checkpoint.state import save_state
 
     return save_state(self, functools.partial(original, self), output_dir, *args, **kwargs)
 
@@ -222,7 +215,7 @@ def save_model(
     original: Original, self: Accelerator, model: Any, save_directory: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if hosted_layers(model):
-        from accelerate_kt.checkpoints.whole_model import needs_decoding, save_model
+        from accelerate_kt.checkpoint.pretrained import needs_decoding, save_model
 
         is_alone = self.distributed_type == utils.DistributedType.NO
         if (self.is_fsdp2 and has_split_experts(model)) or (is_alone and needs_decoding(model.state_dict())):
@@ -245,7 +238,7 @@ def load_state(
     is_readable = self.is_fsdp2 or self.distributed_type == utils.DistributedType.NO
     if self.state.kt_config is None and not (is_readable and manifest.is_in(input_dir)):
         return original(self, input_dir, load_kwargs, **kwargs)
-    from accelerate_kt.checkpoints.accelerator_state import load_state
+    from accelerate_kt.checkpoint.state import load_state
 
     return load_state(self, functools.partial(original, self), input_dir, load_kwargs, **kwargs)
 
@@ -257,7 +250,7 @@ def load_state(
     until="Upstream gathers a dictionary entry by entry, and an empty list as objects.",
 )
 def gather_for_metrics(original: Original, self: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
-    return metrics.gather_for_metrics(functools.partial(original, self), input_data, use_gather_object)
+    return tensors.gather_for_metrics(functools.partial(original, self), input_data, use_gather_object)
 
 
 @around(

@@ -4,7 +4,7 @@ from typing import Any
 
 from accelerate import data_loader
 
-from accelerate_kt.checkpoints import data_order
+from accelerate_kt.checkpoint import dataloader as data_order
 from accelerate_kt.patching.patch import Patch, around
 
 WHY_ORDER = "A resumed epoch is shuffled in another order, and its start shifts dropout's random numbers."

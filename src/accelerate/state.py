@@ -10,19 +10,19 @@ from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from accelerate_kt.config import choice
 from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.context_parallel.fsdp_settings import fsdp2_plugin
-from accelerate_kt.deepspeed_cpu import with_gloo
-from accelerate_kt.faults.patience import patiently
-from accelerate_kt.faults.watch import current_watch, start_watch
+from accelerate_kt.distributed.deepspeed_cpu import with_gloo
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
-from accelerate_kt.gloo import let_workers_finish_at_exit, use_one_worker
-from accelerate_kt.patching.names import require
-from accelerate_kt.patching.patch import add, around
-from accelerate_kt.patching.record import Feature
+from accelerate_kt.patches.torch.gloo import let_workers_finish_at_exit
+from accelerate_kt.patching.checks import require
+from accelerate_kt.patching.patch import activate, add, around
+from accelerate_kt.patching.requirements import Feature
+from accelerate_kt.watchdog.rank import current_watchdog, start_watchdog
+from accelerate_kt.watchdog.timeouts import without_timeout
 
 Original = Callable[..., None]
 UNTIL_CPU_FSDP2 = "Upstream runs FSDP2 on CPU."
 
-# A class attribute, because an instance attribute would make the shared state look initialised.
+# A class attribute, because an instance attribute would make the shared state look initialized.
 kt_config_default = add(
     AcceleratorState, "kt_config", None, why="`state.kt_config` is None with KT off.", until="Never."
 )
@@ -44,12 +44,12 @@ def partial_state_init(original: Original, self: PartialState, cpu: bool = False
         let_workers_finish_at_exit()
     # This early, because memory most often runs out while loading. Only here are all ranks known to be making the call.
     if not had_group and _has_process_group() and choice.plugin_in_force():
-        start_watch()
+        start_watchdog()
 
 
 def _shards_over_gloo(fsdp_plugin: Any, cpu: bool) -> bool:
     if is_on_cpu := must_run_on_cpu(fsdp_plugin, cpu):
-        use_one_worker()
+        activate("torch.gloo")
     return is_on_cpu
 
 
@@ -76,7 +76,7 @@ def prepare_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     until=UNTIL_CPU_FSDP2,
 )
 def wait_for_everyone(original: Original, self: PartialState) -> None:
-    with patiently(self.device) if current_watch() and self.use_distributed else nullcontext():
+    with without_timeout(self.device) if current_watchdog() and self.use_distributed else nullcontext():
         if self.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED) and self.device.type == "cpu":
             torch.distributed.barrier()
         else:
@@ -137,6 +137,4 @@ def _start_context_parallel(state: AcceleratorState, parallelism: Any) -> None:
         )
     require(Feature.CONTEXT_PARALLEL)
     if "transformers.trainer" in sys.modules:
-        from accelerate_kt.integrations.trainer_context_parallel import patch_trainer
-
-        patch_trainer()
+        activate("transformers.trainer_context_parallel")

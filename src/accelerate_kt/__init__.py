@@ -7,8 +7,8 @@ The names in `__all__` are the public interface. Every submodule is private.
 import accelerate  # noqa: F401
 
 from accelerate_kt.config.plugin import KTransformersPlugin
-from accelerate_kt.experts.summary import ExpertSummary, describe
 from accelerate_kt.loading.from_pretrained import from_pretrained
+from accelerate_kt.moe.summary import ExpertSummary, describe
 from accelerate_kt.patching.series import install
 
 __all__ = ["ExpertSummary", "KTransformersPlugin", "describe", "from_pretrained", "install"]

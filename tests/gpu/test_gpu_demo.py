@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import demo
-from accelerate_kt.gemm import compiled
+from accelerate_kt.kernels import bindings
 from simulated_cuda import hub_kernels
 
 
 @pytest.mark.pretrained
 def test_the_demo_learns_with_its_experts_on_the_compiled_kernel(tmp_path, monkeypatch, capsys):
-    kernels, call = set(), compiled._call
-    monkeypatch.setattr(compiled, "_call", lambda name, *args: kernels.add(name) or call(name, *args))
+    kernels, call = set(), bindings._call
+    monkeypatch.setattr(bindings, "_call", lambda name, *args: kernels.add(name) or call(name, *args))
     monkeypatch.setattr(sys, "argv", ["demo.py", "--output", str(tmp_path)])
     torch.cuda.reset_peak_memory_stats()
     demo.main()

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import accelerate_kt
-from accelerate_kt.experts.contents import unread
+from accelerate_kt.moe.weights.storage import on_disk_storage
 from helpers import families, jobs
 from helpers.commands import launch
 from helpers.jobs import Job
@@ -102,7 +102,7 @@ def test_the_gradient_norm_can_be_gathered(ranks, tmp_path):
 def unread_after_making_the_trainer(job, base):
     trainer = jobs.make_trainer(job, base, f"{base}/output", 2)
     stacks = [p for name, p in trainer.model.named_parameters() if "experts" in name and p.ndim == 3]
-    return [bool(unread(stack)) for stack in stacks]
+    return [bool(on_disk_storage(stack)) for stack in stacks]
 
 
 @pytest.mark.needs("trl")

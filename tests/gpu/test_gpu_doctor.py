@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from accelerate_kt import trial_training
-from accelerate_kt.experts import stacked
+from accelerate_kt.cli import trial_training
+from accelerate_kt.moe.layers import grouped
 from helpers.commands import run
 
 # Without its checks of the installation, since `make test-gpu` can run from the source tree.
@@ -30,7 +30,7 @@ def test_it_trains_with_each_expert_device():
     ("fault", "verdict"), [(lambda rows: rows * 0.5, "WRONG"), (lambda rows: rows.cpu(), "FAILED")]
 )
 def test_it_notices_an_engine_at_fault(monkeypatch, capsys, fault, verdict):
-    combine = stacked.combine
-    monkeypatch.setattr(stacked, "combine", lambda *args: fault(combine(*args)))
+    combine = grouped.combine
+    monkeypatch.setattr(grouped, "combine", lambda *args: fault(combine(*args)))
     assert trial_training.main() == 1
     assert capsys.readouterr().out.count(verdict) == 6

@@ -1,4 +1,4 @@
-"""The families of tests/test_families.py on a GPU: one for each kind of activation, or all in `make test-gpu-all`."""
+"""Model families on a GPU: one for each kind of activation, or all in `make test-gpu-all`."""
 
 import pytest
 

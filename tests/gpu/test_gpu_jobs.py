@@ -13,8 +13,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from accelerate_kt.experts import schedule
-from accelerate_kt.export.command import main as export
+from accelerate_kt.cli.export.command import main as export
+from accelerate_kt.moe.ops import schedule
 from helpers import jobs
 from helpers.jobs import Job
 

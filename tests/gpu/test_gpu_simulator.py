@@ -7,8 +7,8 @@ import pytest
 import torch
 from test_gpu_streaming import GPU, assert_same, one_layer
 
-from accelerate_kt.experts import schedule
-from accelerate_kt.experts.streaming import Streamer, _Slot
+from accelerate_kt.moe.ops import schedule
+from accelerate_kt.moe.ops.streaming import Streamer, _Slot
 from simulated_cuda.counters import counters, set_counter, trace
 
 MIXTURES = {

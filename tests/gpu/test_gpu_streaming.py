@@ -9,12 +9,15 @@ import sys
 import pytest
 import torch
 from accelerate import Accelerator
+from test_autograd import gated
+from test_gemm import FORMS, random_stack
 
 import accelerate_kt
-from accelerate_kt.experts import choosing_device, schedule, streaming
-from accelerate_kt.experts.arithmetic import Projection
-from accelerate_kt.experts.kernel import Options, run_experts
-from accelerate_kt.experts.streaming import Streamer
+from accelerate_kt.moe import calibration
+from accelerate_kt.moe.ops import schedule, streaming
+from accelerate_kt.moe.ops.autograd import Options, run_experts
+from accelerate_kt.moe.ops.mlp import Projection
+from accelerate_kt.moe.ops.streaming import Streamer
 from helpers.commands import ROOT, run
 from helpers.loading import narrowed
 from helpers.models import build
@@ -27,8 +30,6 @@ from helpers.training import (
     train_plain,
     train_prepared,
 )
-from test_gemm import FORMS, random_stack
-from test_kernel import gated
 
 GPU = torch.device("cuda", 0)
 
@@ -153,17 +154,17 @@ def test_the_threshold_is_where_the_two_times_cross(monkeypatch):
         def trial(self, tokens, dtype, streamer):
             now[0] += 0.002 + tokens / 1000 if streamer is None else 0.3015
 
-    monkeypatch.setattr(choosing_device.time, "perf_counter", lambda: now[0])
-    assert choosing_device._break_even(Layer(), Streamer(GPU), torch.float32) == 300
+    monkeypatch.setattr(calibration.time, "perf_counter", lambda: now[0])
+    assert calibration._break_even(Layer(), Streamer(GPU), torch.float32) == 300
 
 
 @pytest.mark.parametrize(("by_hand", "expected"), [(None, 31), (7, 7)])
 def test_a_checkpoint_keeps_a_measured_threshold(monkeypatch, tmp_path, announced, by_hand, expected):
-    monkeypatch.setattr(choosing_device, "_break_even", lambda *_: 31)
+    monkeypatch.setattr(calibration, "_break_even", lambda *_: 31)
     accelerator, *_ = prepare({"mode": "lora"}, expert_device="auto")
     assert "an expert with 31 tokens or more is streamed" in announced()[0]
     accelerator.save_state(tmp_path)
-    monkeypatch.setattr(choosing_device, "_break_even", lambda *_: 45)
+    monkeypatch.setattr(calibration, "_break_even", lambda *_: 45)
     accelerator, model, _ = prepare({"mode": "lora"}, stream_threshold=by_hand)
     accelerator.load_state(tmp_path)
     assert accelerate_kt.describe(model).stream_threshold == expected

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.qwen2_moe import modeling_qwen2_moe
 
 import accelerate_kt
-from accelerate_kt.gemm import compiled
+from accelerate_kt.kernels import bindings
 from helpers.models import Block, build, with_lora
 from helpers.training import (
     assert_matches,
@@ -43,8 +43,8 @@ def assert_trains_as(expected, model, accelerator=None, after_prepare=lambda mod
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The engine asks this only for the fused SwiGLU."""
-    calls, takes = [], compiled.takes_for_swiglu
-    monkeypatch.setattr(compiled, "takes_for_swiglu", lambda raised: calls.append(len(raised)) or takes(raised))
+    calls, takes = [], bindings.takes_for_swiglu
+    monkeypatch.setattr(bindings, "takes_for_swiglu", lambda raised: calls.append(len(raised)) or takes(raised))
     return calls
 
 

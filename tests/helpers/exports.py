@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from accelerate_kt.export.command import main
+from accelerate_kt.cli.export.command import main
 from helpers.models import VOCAB
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]

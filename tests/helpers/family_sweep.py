@@ -18,7 +18,7 @@ WHOLE_SWEEP = bool(os.environ.get("ALL_FAMILIES"))
 
 
 def documented(heading):
-    page = (Path(__file__).parents[2] / "docs" / "families.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "tested.md").read_text("utf-8")
     return set(re.findall(r"`(\w+)`", page.split(f"## {heading}\n")[1].split("\n## ")[0])) & set(FAMILIES)
 
 

@@ -1,4 +1,4 @@
-"""Quantised weights, stored as their publishers store them."""
+"""Quantized weights, stored as their publishers store them."""
 
 import torch
 from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor
@@ -28,7 +28,7 @@ def to_int4(weight, group_size):
     return PackedQuantizationCompressor.compress({"weight": weight, "weight_scale": scale}, int4_scheme(group_size))
 
 
-def quantised(method, name, weight):
+def quantized(method, name, weight):
     """The tensors to store, and the weight that they stand for. Only int4's resembles the one given."""
     if method == "int4":
         stored = to_int4(weight, 8)

@@ -1,4 +1,4 @@
-"""The recipes of docs/front-ends.md, shrunk to a tiny model and three steps."""
+"""The recipes of docs/training.md, shrunk to a tiny model and three steps."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from helpers.models import build
 from helpers.ranks import LOOPBACK
 from helpers.tokenizer import tiny_tokenizer
 
-PAGE = ROOT / "docs" / "front-ends.md"
+PAGE = ROOT / "docs" / "training.md"
 
 
 def rank_counts(in_ci):

@@ -1,4 +1,4 @@
-"""Tiny checkpoints, plain and quantised, each with a plain model that holds the same weights."""
+"""Tiny checkpoints, plain and quantized, each with a plain model that holds the same weights."""
 
 import json
 import os
@@ -8,9 +8,9 @@ import transformers
 from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
-from accelerate_kt.formats.choice import ENCODABLE
-from accelerate_kt.loading.pretrained_patches import patch_loading_once_imported
-from helpers.formats import SETTINGS, quantised
+from accelerate_kt.patches.transformers.loading import patch_loading_once_imported
+from accelerate_kt.quantization.registry import ENCODABLE
+from helpers.formats import SETTINGS, quantized
 from helpers.models import transformers_config, with_lora
 from helpers.training import make_accelerator, make_optimizer, train_prepared
 
@@ -32,9 +32,9 @@ def save_checkpoint(folder, kind="qwen", method=None, experts=5, seed=0, dtype=t
         stored, plain = {}, {}
         for name, tensor in load_file(file).items():
             is_dense = method == "fp8" and name.endswith("q_proj.weight")
-            is_quantised = is_dense or (".experts." in name and not name.endswith("bias"))
-            parts, plain[name] = quantised(method, name, tensor) if is_quantised else ({name: tensor}, tensor)
-            if method == "fp8" and is_quantised:  # asked for fp32, Transformers does not round the product
+            is_quantized = is_dense or (".experts." in name and not name.endswith("bias"))
+            parts, plain[name] = quantized(method, name, tensor) if is_quantized else ({name: tensor}, tensor)
+            if method == "fp8" and is_quantized:  # asked for fp32, Transformers does not round the product
                 scales = parts[f"{name}_scale_inv"].repeat_interleave(8, 0).repeat_interleave(16, 1)
                 plain[name] = parts[name].float() * scales
             stored |= parts

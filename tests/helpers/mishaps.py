@@ -1,4 +1,4 @@
-"""What the ranks of a job do in tests/test_faults.py. Each function is one rank's whole script."""
+"""What the ranks of a job do in tests/unit/watchdog/test_faults.py. Each function is one rank's whole script."""
 
 import atexit
 import code
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from accelerate_kt.faults.watch import current_watch
+from accelerate_kt.watchdog.rank import current_watchdog
 from helpers.models import VOCAB, build
 from helpers.training import batch, make_accelerator, make_optimizer, prepared
 
@@ -330,7 +330,7 @@ def typo_in_a_debugger():
 def watcher_reaped_after_a_clean_exit():
     rank = Rank()
     if rank.number == 1:
-        current_watch()._leave()  # the first thing at exit
+        current_watchdog()._leave()  # the first thing at exit
         time.sleep(1)
         os.kill(watcher(), signal.SIGKILL)
     else:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from accelerate_kt.experts import compute
-from accelerate_kt.gemm import build, compiled
+from accelerate_kt.kernels import bindings, build, precision
 
 HEADER = Path(__file__).with_suffix(".h")
 
@@ -21,17 +20,17 @@ def pretend(monkeypatch, with_amx):
     edition = hashlib.sha256(HEADER.read_bytes()).hexdigest()  # a build is cached by its command
     flags = ["-include", str(HEADER), f"-DEDITION={edition}", "-Wno-psabi", *["-DWITH_AMX"] * with_amx]
     flags.append("-fno-gnu-unique")  # or all builds in a process share the first one's tables of functions
-    library, call = ctypes.CDLL(build._built(["c++", *build._OPTIONS, *build._AVX2, *flags])), compiled._call
+    library, call = ctypes.CDLL(build._built(["c++", *build._OPTIONS, *build._AVX2, *flags])), bindings._call
 
     def call_in_a_dirty_room(name, dtype, *arguments):
         # All ones is a NaN, so whatever is summed without having been written shows.
-        compiled._thread.rooms = torch.full((torch.get_num_threads(), library.room_size()), 255, dtype=torch.uint8)
+        bindings._thread.rooms = torch.full((torch.get_num_threads(), library.room_size()), 255, dtype=torch.uint8)
         called.add((name, dtype))
         call(name, dtype, *arguments)
 
-    monkeypatch.setattr(compiled, "_thread", threading.local())
-    monkeypatch.setattr(compiled, "_call", call_in_a_dirty_room)
-    monkeypatch.setattr(compiled, "library", lambda: library)
-    monkeypatch.setattr(compiled, "has_bf16", lambda: True)
-    monkeypatch.setattr(compute, "_has_fast_bf16", lambda: True)
+    monkeypatch.setattr(bindings, "_thread", threading.local())
+    monkeypatch.setattr(bindings, "_call", call_in_a_dirty_room)
+    monkeypatch.setattr(bindings, "library", lambda: library)
+    monkeypatch.setattr(bindings, "has_bf16", lambda: True)
+    monkeypatch.setattr(precision, "_has_fast_bf16", lambda: True)
     return called

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-import accelerate_kt.prepare  # noqa: F401  (once, not in each rank)
+import accelerate_kt.prepare.steps  # noqa: F401  (once, not in each rank)
 from helpers import mishaps
 from helpers.ranks import become_rank, free_port
 

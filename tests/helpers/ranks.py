@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-from accelerate_kt.gloo import use_one_worker
+from accelerate_kt.patching.patch import activate
 
 TIMEOUT = 300  # seconds, with starting the ranks, which takes over a minute on two busy cores
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -68,7 +68,7 @@ def become_rank(rank, size, port):
 
 def join_job(rank, size, port):
     become_rank(rank, size, port)
-    use_one_worker()  # as an Accelerator would, had it made the group
+    activate("torch.gloo")  # as an Accelerator would, had it made the group
     torch.distributed.init_process_group("gloo")
 
 

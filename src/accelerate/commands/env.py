@@ -4,7 +4,7 @@ from typing import Any
 
 from accelerate.commands import env
 
-from accelerate_kt.cli.report import report
+from accelerate_kt.cli.env import report
 from accelerate_kt.patching.patch import around
 
 

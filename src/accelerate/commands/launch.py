@@ -5,8 +5,7 @@ from typing import Any
 
 from accelerate.commands import launch
 
-from accelerate_kt.cli.file_checks import validate_with_file
-from accelerate_kt.cli.launch import GROUP, add_flags, add_fsdp_flags, resolve
+from accelerate_kt.cli.launch import GROUP, add_flags, add_fsdp_flags, resolve, validate_with_file
 from accelerate_kt.context_parallel.fsdp_settings import validate_with_fsdp2
 from accelerate_kt.patching.patch import around, replace
 

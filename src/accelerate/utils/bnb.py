@@ -4,13 +4,13 @@ from typing import Any
 from accelerate.utils import bnb
 from torch import nn
 
-from accelerate_kt.integrations.four_bit import watch_for_4bit_layers
+from accelerate_kt.bnb import loading
+from accelerate_kt.patches.bitsandbytes import watch_for_4bit_layers
 from accelerate_kt.patching.patch import around, replace
-from accelerate_kt.quantized import loading
 
 Original = Callable[..., Any]
 UNTIL_STORAGE = "Upstream takes `bnb_4bit_quant_storage`."
-UNTIL_CPU = "Upstream quantises on the CPU."
+UNTIL_CPU = "Upstream quantizes on the CPU."
 
 watch_for_4bit_layers()
 

@@ -8,12 +8,11 @@ from typing import Any
 from accelerate.utils import fsdp_utils
 from torch import nn
 
-from accelerate_kt.fsdp2.ignored import find_ignored
-from accelerate_kt.fsdp2.rank_local import register_fsdp2_rank_local_parameters
-from accelerate_kt.fsdp2.settings import read_ignored
+from accelerate_kt.bnb.state_dict import without_stray_scales
+from accelerate_kt.distributed.groups import Ranks
+from accelerate_kt.fsdp2.settings import find_ignored, read_ignored
+from accelerate_kt.kt_kernel.rank_local import register_fsdp2_rank_local_parameters
 from accelerate_kt.patching.patch import Patch, around
-from accelerate_kt.quantized.state import without_stray_scales
-from accelerate_kt.ranks import Ranks
 
 Original = Callable[..., Any]
 UNTIL_PLANS = "Upstream follows FSDP plans."
@@ -31,7 +30,7 @@ def fsdp2_prepare_model(
 ) -> nn.Module:
     from accelerate_kt.fsdp2.dense import shard_dense
 
-    if any(Ranks().share(rank_local_parameter_names != ())):
+    if any(Ranks().all_gather(rank_local_parameter_names != ())):
         register_fsdp2_rank_local_parameters(accelerator, model, rank_local_parameter_names)
     return shard_dense(original, accelerator, model)
 
@@ -50,7 +49,7 @@ def fsdp2_load_full_state_dict(
     cpu_offload: bool = False,
     rank_local_parameter_names: Iterable[str] = (),
 ) -> nn.Module:
-    from accelerate_kt.fsdp2.state import load_from_main
+    from accelerate_kt.checkpoint.state_dict import load_from_main
 
     return load_from_main(original, accelerator, model, full_sd, cpu_offload, rank_local_parameter_names)
 
@@ -74,7 +73,7 @@ def get_parameters_from_modules(original: Original, modules: Any, model: nn.Modu
     until=UNTIL_PLANS,
 )
 def fsdp2_prepare_auto_wrap_policy(original: Original, fsdp2_plugin: Any, model: nn.Module) -> Any:
-    from accelerate_kt.fsdp2.checkpointing import layer_policy
+    from accelerate_kt.fsdp2.activation_checkpointing import layer_policy
 
     return layer_policy(fsdp2_plugin, model) or original(fsdp2_plugin, model)
 
@@ -86,7 +85,7 @@ def fsdp2_prepare_auto_wrap_policy(original: Original, fsdp2_plugin: Any, model:
     until="Upstream replays the random state.",
 )
 def fsdp2_apply_ac(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
-    from accelerate_kt.fsdp2.checkpointing import apply_checkpointing
+    from accelerate_kt.fsdp2.activation_checkpointing import apply_checkpointing
 
     return apply_checkpointing(original, accelerator, model)
 
@@ -102,7 +101,7 @@ def get_model_state_dict(original: Original, *args: Any, **kwargs: Any) -> dict[
 
 
 def _call(original: Original, args: Any, kwargs: Any) -> Any:
-    from accelerate_kt.fsdp2.save_load import Call
+    from accelerate_kt.checkpoint.fsdp import Call
 
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     return Call(functools.partial(original, *args, **kwargs), **given)
@@ -113,11 +112,11 @@ def _for_model(action: str) -> Patch:
 
     @around(fsdp_utils, f"{action}_fsdp_model", why=why, until="Never.")
     def patch(original: Original, *args: Any, excluded_parameter_names: Iterable[str] = (), **kwargs: Any) -> Any:
-        from accelerate_kt.fsdp2 import save_load
+        from accelerate_kt.checkpoint import fsdp
 
         if len(args) == 7 and isinstance(args[6], Iterable):  # the earlier fork had the names where `use_dcp` is now
             excluded_parameter_names, args = args[6], args[:6]
-        return getattr(save_load, f"{action}_model")(_call(original, args, kwargs), excluded_parameter_names)
+        return getattr(fsdp, f"{action}_model")(_call(original, args, kwargs), excluded_parameter_names)
 
     return patch
 
@@ -125,9 +124,9 @@ def _for_model(action: str) -> Patch:
 def _for_optimizer(action: str) -> Patch:
     @around(fsdp_utils, f"{action}_fsdp_optimizer", why="torch cannot store split experts by itself.", until="Never.")
     def patch(original: Original, *args: Any, **kwargs: Any) -> Any:
-        from accelerate_kt.fsdp2 import save_load, state
+        from accelerate_kt.checkpoint import fsdp, state_dict
 
-        return save_load.handle_optimizer(_call(original, args, kwargs), getattr(state, f"{action}_optimizer"))
+        return fsdp.handle_optimizer(_call(original, args, kwargs), getattr(state_dict, f"{action}_optimizer"))
 
     return patch
 

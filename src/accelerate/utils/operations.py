@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from accelerate.utils import operations
 
-from accelerate_kt.collectives import objects, tensors
-from accelerate_kt.collectives.nesting import map_leaves, map_leaves_at_once
+from accelerate_kt.distributed.collectives import objects, tensors
+from accelerate_kt.distributed.collectives.tensors import map_leaves, map_leaves_at_once
 from accelerate_kt.patching.patch import around
 
 Upstream = Callable[..., Any]

@@ -3,7 +3,7 @@ from collections.abc import Callable
 from accelerate.utils import other
 from torch import nn
 
-from accelerate_kt import unwrap
+from accelerate_kt.distributed import unwrap
 from accelerate_kt.patching.patch import around
 
 

@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import os
-import sys
 from typing import Any
 
 from accelerate.state import AcceleratorState
@@ -12,8 +11,8 @@ from accelerate.utils import DistributedType, parse_flag_from_env
 import _accelerate_kt_hook as hook
 from accelerate_kt.config.keys import ENABLED
 from accelerate_kt.config.plugin import KTransformersPlugin
-from accelerate_kt.log import announce
-from accelerate_kt.patching.patch import apply, patches_in, rebuild
+from accelerate_kt.patching.patch import apply_module, rebuild
+from accelerate_kt.utils.log import announce
 
 # The full state dict is as under DDP, so that `from_pretrained` loads a Trainer checkpoint and `save_only_model` works.
 FSDP2_DEFAULTS = {
@@ -88,7 +87,7 @@ def _asks_for(backend: str) -> bool:
 
 @functools.cache
 def _patch_training_arguments() -> None:
-    apply(patches_in(sys.modules[__name__]), aliases_in=_ARGUMENTS, feature="`Accelerator(kt_config=...)`")
+    apply_module(__name__, aliases_in=_ARGUMENTS, feature="`Accelerator(kt_config=...)`")
 
 
 def _keeping_choice(original: "functools.cached_property[Any]") -> "functools.cached_property[Any]":

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from accelerate_kt.config.spelling import suggestion
 from accelerate_kt.config.values import (
     ACTIVATION_POLICY,
     BOOLEAN,
@@ -15,6 +14,7 @@ from accelerate_kt.config.values import (
     Kind,
     one_of,
     shown,
+    suggestion,
     whole_number,
 )
 

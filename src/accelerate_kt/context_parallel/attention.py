@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_kt.context_parallel.split import Split
-from accelerate_kt.overriding import overridden
+from accelerate_kt.utils.overriding import overridden
 
 local_attention = F.scaled_dot_product_attention
 

@@ -17,9 +17,9 @@ from accelerate_kt.context_parallel.arguments import complete_arguments, complet
 from accelerate_kt.context_parallel.attention import attention_replaced
 from accelerate_kt.context_parallel.losses import whole_sequence_losses
 from accelerate_kt.context_parallel.split import Buffer, Split, activated, raise_first
-from accelerate_kt.context_parallel.trial import require_tokenwise
-from accelerate_kt.patching.names import marker
-from accelerate_kt.ranks import Ranks
+from accelerate_kt.context_parallel.tokenwise_check import require_tokenwise
+from accelerate_kt.distributed.groups import Ranks
+from accelerate_kt.patching.checks import marker
 
 _tried: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -98,7 +98,7 @@ def _length_fault(buffers: list[Buffer], length: int, filled: int, size: int, is
 
 def _require_same_batch(mesh: Any, buffers: list[Buffer], fault: str | None) -> None:
     leader = dist.get_global_rank(mesh.get_group(), 0)
-    replies = Ranks().share((fault, leader, [_fingerprint(buffer.whole) for buffer in buffers]))
+    replies = Ranks().all_gather((fault, leader, [_fingerprint(buffer.whole) for buffer in buffers]))
     raise_first(reply[0] for reply in replies)
     for rank, (_, leader, fingerprints) in enumerate(replies):
         if fingerprints != replies[leader][2]:

@@ -10,7 +10,7 @@ from typing import Any
 from accelerate import utils
 from accelerate.utils.constants import FSDP_SHARDING_STRATEGY
 
-from accelerate_kt.log import announce
+from accelerate_kt.utils.log import announce
 
 _SWITCHED_ON = (
     "Context parallelism needs FSDP2, so FSDP2 is switched on. Unless set otherwise, it wraps each transformer layer "

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from accelerate_kt.context_parallel.models import transformers_models
 from accelerate_kt.context_parallel.split import IGNORED_LABEL, Split, shifted
-from accelerate_kt.overriding import overridden
+from accelerate_kt.utils.overriding import overridden
 
 _ROUTER_LOSS = "load_balancing_loss_func"
 _MIXTRAL = "transformers.models.mixtral.modeling_mixtral"  # TRL takes the function from here for every family
@@ -78,7 +78,7 @@ def _require_shifted_before(split: Split, target: Tensor) -> None:
             is_shifted_here |= holds(shifted(buffer.tensor)) and not is_right
         if is_shifted_here:
             raise ValueError(
-                "Labels were shifted inside the context parallel block, where a token's neighbour may be on another "
+                "Labels were shifted inside the context parallel block, where a token's neighbor may be on another "
                 "rank. Shift them before the block, and list the result in `buffers`."
             )
 

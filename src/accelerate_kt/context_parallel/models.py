@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from accelerate_kt.patching.names import marker
+from accelerate_kt.patching.checks import marker
 
 
 def transformers_models(model: nn.Module) -> list[Any]:

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accelerate_kt.overriding import overridden
-from accelerate_kt.ranks import Ranks
+from accelerate_kt.distributed.groups import Ranks
+from accelerate_kt.utils.overriding import overridden
 
 IGNORED_LABEL = -100
 
@@ -82,7 +82,7 @@ class Split:
 
     def refuse_together(self, fault: str | None) -> None:
         """For faults that depend on the batch, which other ranks may not see."""
-        raise_first(Ranks().share(fault))
+        raise_first(Ranks().all_gather(fault))
 
 
 def raise_first(faults: Iterable[str | None]) -> None:

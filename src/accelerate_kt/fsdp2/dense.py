@@ -9,22 +9,21 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from accelerate_kt.experts.layer import Slot
-from accelerate_kt.experts.placement import hidden
-from accelerate_kt.fsdp2.backports import parts_tied_embeddings
+from accelerate_kt.distributed.groups import Ranks
+from accelerate_kt.fsdp2.broadcast_init import broadcasting_from_rank_0, is_plain
 from accelerate_kt.fsdp2.cpu import cpu_mesh
-from accelerate_kt.fsdp2.ignored import find_ignored
 from accelerate_kt.fsdp2.plan import Unit, plan_for, require_applicable, units_of
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers
 from accelerate_kt.fsdp2.quantized import quantized_weights
-from accelerate_kt.fsdp2.rank_local import find_rank_local, is_rank_local, mark_rank_local
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
-from accelerate_kt.fsdp2.same_start import is_plain, starting_from_rank_0
-from accelerate_kt.fsdp2.settings import ignored_entries
+from accelerate_kt.fsdp2.settings import find_ignored, ignored_entries
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
-from accelerate_kt.log import announce
-from accelerate_kt.overriding import overridden, shadowed
-from accelerate_kt.ranks import Ranks
+from accelerate_kt.kt_kernel.rank_local import find_rank_local, is_rank_local, mark_rank_local
+from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.moe.layers.placement import hidden
+from accelerate_kt.patching.upstream import parts_tied_embeddings
+from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.overriding import overridden, shadowed
 
 
 def shard_dense(upstream: Callable[[Any, nn.Module], nn.Module], accelerator: Any, model: nn.Module) -> nn.Module:
@@ -66,7 +65,7 @@ def _shard(
             "of a tensor subclass, such as torchao's. Switch that loading off, or use `auto_wrap_policy`."
         )
 
-    with nullcontext() if is_split else starting_from_rank_0(accelerator, model, ignored, has_masters):
+    with nullcontext() if is_split else broadcasting_from_rank_0(accelerator, model, ignored, has_masters):
         rank_local = set(_slots_of(model, set(filter(is_rank_local, model.parameters()))))
         _move(whole, accelerator.device)
         with hidden(rank_local):

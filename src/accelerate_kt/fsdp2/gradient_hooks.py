@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from accelerate_kt.experts.layer import Slot
+from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.units import managed_parameters
-from accelerate_kt.names import plain_name
-from accelerate_kt.ranks import Ranks
+from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.utils.module_names import plain_name
 
 Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]  # torch's own table, from which a handle removes its hook
 
@@ -26,7 +26,7 @@ def keeping_gradient_hooks(model: nn.Module, ranks: Ranks) -> Iterator[None]:
         for name, _ in module.named_parameters(recurse=False)
     }
     # Every rank must help to gather a gradient, even if only one has a hook on it.
-    hooked = set().union(*ranks.share({name for name, slot in slots.items() if slot.parameter._backward_hooks}))
+    hooked = set().union(*ranks.all_gather({name for name, slot in slots.items() if slot.parameter._backward_hooks}))
     before = {name: slot.parameter for name, slot in slots.items() if name in hooked or _late_hooks(slot.parameter)}
     tables = {name: (old._backward_hooks or {}, bool(_late_hooks(old))) for name, old in before.items()}
     yield

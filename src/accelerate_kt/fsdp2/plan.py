@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from accelerate_kt.fsdp2.settings import FREE, KEEP, read_plan
-from accelerate_kt.log import announce
-from accelerate_kt.names import every_path, nearest_names, plain_name, printed_name, spellings
+from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.module_names import every_path, nearest_names, plain_name, printed_name, spellings
 
 
 class Unit(NamedTuple):

@@ -11,13 +11,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 from torch.distributed.tensor import DTensor
 
+from accelerate_kt.bnb.find import four_bit_layers
+from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
 from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.fsdp2.units import managed_parameters, reshard
-from accelerate_kt.log import announce
-from accelerate_kt.patching.names import marker
-from accelerate_kt.quantized.find import four_bit_layers
-from accelerate_kt.ranks import Ranks
+from accelerate_kt.patching.checks import marker
+from accelerate_kt.utils.log import announce
 
 _ADOPTED = "_kt_adopted"
 
@@ -46,7 +46,7 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
         return model
     reshard(inner)
     with Ranks().failing_together():
-        require_unquantised(inner)
+        require_unquantized(inner)
         _require_applicable(accelerator, inner)
         _require_averaged(model, inner)
     vars(inner)[_ADOPTED] = True
@@ -75,11 +75,11 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
     return model
 
 
-def require_unquantised(model: nn.Module) -> None:
+def require_unquantized(model: nn.Module) -> None:
     """Transformers shards packed bytes as if they were the weight, and loses their scales."""
     if (inner := sharded_by_transformers(model)) and four_bit_layers(inner):
         raise ValueError(
-            f"Transformers has already sharded this model{_how(inner)}, which a quantised model cannot train under. "
+            f"Transformers has already sharded this model{_how(inner)}, which a quantized model cannot train under. "
             "Load it without `distributed_config`, and let `prepare` shard it with FSDP2."
         )
 

@@ -1,27 +1,32 @@
-"""Quantised weights under FSDP2."""
+"""Quantized weights under FSDP2.
+
+Making FSDP2 gather a parameter as bytes. torch has one precision policy for a unit, and none for a parameter.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from accelerate.utils import is_torch_version
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from accelerate_kt.fsdp2.gathering import gather_verbatim
-from accelerate_kt.fsdp2.rank_local import is_rank_local
-from accelerate_kt.quantized.find import coded_tensors, four_bit_layers
-from accelerate_kt.quantized.layers import (
+from accelerate_kt.bnb.find import coded_tensors, four_bit_layers
+from accelerate_kt.bnb.layers import (
     freeze,
     keep_bias_in_place,
     make_4bit,
+    merge_through,
     prepare_4bit_layers,
-    quantise_or_make_room,
+    quantize_or_allocate,
     take_scales_of_rank_0,
 )
-from accelerate_kt.quantized.merging import merge_through
-from accelerate_kt.quantized.models import patch_quantized_models
-from accelerate_kt.quantized.state import keep_scales_in_state_dict
+from accelerate_kt.bnb.state_dict import keep_scales_in_state_dict
+from accelerate_kt.fsdp2.units import managed_parameters
+from accelerate_kt.kt_kernel.rank_local import is_rank_local
+from accelerate_kt.patching.patch import activate
 
 
 @contextmanager
@@ -38,7 +43,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
         return
     prepare_4bit_layers(model, is_sharded=True)
     layers = {name: layer for name, layer in four_bit_layers(model).items() if not is_rank_local(layer.weight)}
-    quantise_or_make_room(layers, accelerator.device)
+    quantize_or_allocate(layers, accelerator.device)
     for layer in layers.values():
         # Upstream skips half of its work if it sees a `Params4bit`. In place, since an optimizer may hold it.
         layer.weight.__class__ = nn.Parameter
@@ -61,7 +66,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
         keep_bias_in_place(layer)
     keep_scales_in_state_dict(model, layers.values())
     merge_through(model, _gathered)
-    patch_quantized_models()
+    activate("transformers.quantized")
 
 
 def _can_shard(parameter: nn.Parameter) -> bool:
@@ -96,3 +101,25 @@ def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
     finally:
         for (module, name), shard in shards.items():
             module._parameters[name] = shard
+
+
+def gather_verbatim(model: nn.Module, parameters: list[Tensor]) -> None:
+    wanted = set(map(id, parameters))
+    for managed in managed_parameters(model):
+        if id(managed.sharded_param) in wanted:
+            managed.__class__ = _Verbatim
+
+
+class _Verbatim(FSDPParam):
+    def init_dtype_attrs(self, *args: Any, **kwargs: Any) -> None:
+        super().init_dtype_attrs(*args, **kwargs)
+        self.param_dtype = None
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        # Some packed bytes read as NaN, which a copy between floats need not preserve. And gloo cannot send FP8.
+        return [part.view(torch.uint8) for part in super().all_gather_inputs]
+
+    def init_all_gather_outputs(self, numels: list[int], dtypes: list[torch.dtype], *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        dtype = self.sharded_param.dtype
+        super().init_all_gather_outputs([size // dtype.itemsize for size in numels], [dtype], *args, **kwargs)

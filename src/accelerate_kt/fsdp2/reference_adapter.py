@@ -7,11 +7,11 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from accelerate_kt.experts.attach import host_slots
-from accelerate_kt.experts.layer import Slot
-from accelerate_kt.experts.ranks import host_ranks
-from accelerate_kt.experts.shards import owner_of, split_parameter
+from accelerate_kt.distributed.groups import expert_parallel_group
 from accelerate_kt.fsdp2.units import reshard
+from accelerate_kt.moe.attach import host_slots
+from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.moe.parallel.sharding import owner_of, split_parameter
 
 _COPY, _ORIGINAL = "ref", "default"  # TRL's names
 
@@ -35,7 +35,7 @@ def _add_adapter(model: Any, fsdp_plugin: Any, adapter_name: str, *args: Any, **
             parameter = Slot(copy, name).parameter
             parameter.data = parameter.data.to(like.device, like.dtype)
             if original in on_host:
-                setattr(copy, name, split_parameter(parameter, owner_of(like), host_ranks()))
+                setattr(copy, name, split_parameter(parameter, owner_of(like), expert_parallel_group()))
         if original not in on_host and isinstance(shard := next(original.parameters(), None), DTensor):
             policy = fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
             fully_shard(copy, mesh=shard.device_mesh, mp_policy=policy, offload_policy=fsdp_plugin.cpu_offload)

@@ -1,4 +1,7 @@
-"""Parameters that FSDP2 leaves whole on every rank. It neither averages their gradients nor casts them, so we do."""
+"""Parameters that FSDP2 leaves whole on every rank. It neither averages their gradients nor casts them, so we do.
+
+Host lookup tables on several ranks. Each rank holds a whole one, and their gradients are averaged over gloo.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +12,9 @@ from torch import Tensor, nn
 from torch._utils import _take_tensors
 from torch.distributed.utils import _apply_to_tensors
 from torch.nn.utils import parameters_to_vector
+
+from accelerate_kt.distributed.groups import expert_parallel_group
+from accelerate_kt.moe.tables import host_tables
 
 _MARK = "_kt_replica"
 _BUCKET_BYTES = 2**26
@@ -76,3 +82,21 @@ def run_under_autocast(model: nn.Module, device: torch.device, dtype: torch.dtyp
     for module in model.modules():
         if module is model or hasattr(type(module), "generate"):  # which calls its own model, not the root
             module.forward = torch.autocast(device.type, dtype)(module.forward)
+
+
+def replicate_tables(model: nn.Module) -> None:
+    """Give every rank the values of rank 0, and average gradients from now on. Collective."""
+    for slot in host_tables(model).values():
+        table, trains = slot.parameter, slot.parameter.requires_grad
+        if table.is_meta:
+            torch.utils.swap_tensors(table, nn.Parameter(torch.empty_like(table, device="cpu"), trains))
+        dist.broadcast(table.detach(), 0, group=expert_parallel_group().group)
+        mark_replica(table)
+        table.requires_grad_().register_hook(_averaged)  # it may be unfrozen later
+        table.requires_grad_(trains)
+
+
+def _averaged(grad: Tensor) -> Tensor:
+    mean = grad / expert_parallel_group().size
+    dist.all_reduce(mean, group=expert_parallel_group().group)
+    return mean

@@ -1,16 +1,24 @@
-"""The two FSDP settings that we add to: `ignored_modules` and `fsdp_plan`, as people write them."""
+"""The two FSDP settings that we add to: `ignored_modules` and `fsdp_plan`, as people write them.
+
+Which of a model's modules `ignored_modules` means.
+"""
 
 import ast
 import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import yaml
+from accelerate import PartialState
 from torch import nn
 
 from accelerate_kt.config.values import shown
+from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.module_names import every_path, nearest_names, spellings
+from accelerate_kt.utils.overriding import overridden
 
 FREE, KEEP = "free_full_weight", "keep_full_weight"
 PLAN_VARIABLE = "FSDP_PLAN"
@@ -83,3 +91,32 @@ def read_plan(given: Any) -> dict[str, str] | None:
         if style not in (FREE, KEEP):
             raise ValueError(f"`fsdp_plan` gives `{path}` the unknown style `{style}`. Use {FREE} or {KEEP}.")
     return styles
+
+
+def find_ignored(entries: Iterable[re.Pattern[str] | nn.Module], model: nn.Module) -> list[nn.Module]:
+    modules, present, found = every_path(model), set(model.modules()), []
+    for entry in entries:
+        if isinstance(entry, nn.Module):
+            matches = [module for module in entry.modules() if module in present]
+            if not matches:
+                announce(f"`ignored_modules` has a {type(entry).__name__} that is no part of {type(model).__name__}.")
+        else:
+            matches = [module for path, module in modules.items() if any(map(entry.fullmatch, spellings(path)))]
+            if not matches:
+                announce(
+                    f"`ignored_modules` has `{entry.pattern}`, which matches no module's whole name in "
+                    f"{type(model).__name__}. The nearest are {nearest_names(entry.pattern, modules)}."
+                )
+        found += matches
+    inner = {part for module in found for child in module.children() for part in child.modules()}
+    return [module for module in dict.fromkeys(found) if module not in inner]
+
+
+def ignoring_modules(plugin: Any, model: nn.Module) -> AbstractContextManager[None]:
+    """For FSDP1, where upstream takes only one pattern or a list of modules."""
+    entries = ignored_entries(plugin)
+    modules = find_ignored(entries, model)
+    for module in modules:
+        if module not in entries:  # upstream moves what a pattern matches, and leaves a given module where it is
+            module.to(PartialState().device)
+    return overridden(plugin, ignored_modules=modules or None)

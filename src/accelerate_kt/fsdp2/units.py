@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from accelerate_kt.patching.names import marker
+from accelerate_kt.patching.checks import marker
 
 
 def root_unit(model: nn.Module) -> Any:

@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from accelerate_kt.loading.pretrained_patches import asked_for, patch_loading, settings_in_force
+from accelerate_kt.patches.transformers.loading import asked_for, settings_in_force
+from accelerate_kt.patching.patch import activate
 
 
 def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
@@ -15,11 +16,11 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
     """
     import transformers.modeling_utils
 
-    from accelerate_kt.experts.attach import attach
-    from accelerate_kt.experts.registry import hosted_layers
-    from accelerate_kt.experts.settling import settle
+    from accelerate_kt.moe.attach import attach
+    from accelerate_kt.moe.materialize import materialize
+    from accelerate_kt.moe.registry import hosted_layers
 
-    patch_loading()
+    activate("transformers.loading")
     token = asked_for.set(True)
     try:
         settings = settings_in_force() or {}
@@ -31,5 +32,5 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
     for layer in hosted_layers(model):
         layer.keeps_published = True
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        settle(model, may_train=False)
+        materialize(model, may_train=False)
     return loaded

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_kt.formats.format import Format
-from accelerate_kt.formats.matrices import Matrices, one_above_another
-from accelerate_kt.gemm.grouped import widened
+from accelerate_kt.kernels.grouped_gemm import upcast_expert
+from accelerate_kt.loading.files import Stored
 from accelerate_kt.loading.layout import Layout, Part
-from accelerate_kt.loading.tensors import Stored
+from accelerate_kt.quantization.base import Format, QuantizedTensor, concatenate_rows
 
 Piece = tuple[Stored, int | None, Part]  # with the expert's place in the stored tensor, if that has several
 
@@ -36,21 +35,23 @@ class FileSource:
             if stored.matrices is None:
                 values = stored.read() if index is None else stored.read()[index]
             else:
-                values = widened(stored.matrices()[None if index is None else slice(None)], index or 0, self.dtype)
+                values = upcast_expert(
+                    stored.matrices()[None if index is None else slice(None)], index or 0, self.dtype
+                )
             if part.rows is ...:  # it is stored just as the model has it
                 return values
             result.view(-1)[part.positions] = values.flatten()[part.stored_positions].to(self.dtype)
         return result
 
-    def packed(self, expert: int) -> Matrices:
+    def packed(self, expert: int) -> QuantizedTensor:
         stacks = [(stored.matrices(), index) for stored, index, _ in self._pieces[expert] if stored.matrices]
         parts = [stack if index is None else stack[index] for stack, index in stacks]
         if len(parts) > 1 and any(part.is_transposed for part in parts):
-            raise ValueError("Transposed quantised weights cannot be joined. Set `kt_expert_weight_format` to bf16.")
-        return one_above_another(parts)
+            raise ValueError("Transposed quantized weights cannot be joined. Set `kt_expert_weight_format` to bf16.")
+        return concatenate_rows(parts)
 
     def _is_whole_rows(self, pieces: list[Piece]) -> bool:
-        """Whether each is quantised, and goes into the matrix as it is, below the one before."""
+        """Whether each is quantized, and goes into the matrix as it is, below the one before."""
         end = 0
         for stored, _, part in pieces:
             size = stored.shape[-2:].numel()

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from accelerate_kt.patching.names import is_before, refusal
+from accelerate_kt.patching.checks import is_before, refusal
 
 _NAMESPACE = vars(ModuleType)["__dict__"]  # reads a module's own names, whatever a subclass does to attribute access
 
@@ -43,6 +45,31 @@ class Patch:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class InstancePatch:
+    """A method that is replaced on single objects, which leaves their class and all other objects as they are."""
+
+    owner: str  # which objects, in words
+    name: str
+    why: str
+    until: str = "Never."
+
+    def install(self, instance: object, method: Any) -> None:
+        """Replace the method for the rest of the object's life."""
+        vars(instance)[self.name] = method
+
+    @contextmanager
+    def during(self, instance: object, method: Any) -> Iterator[None]:
+        """Replace the method inside a `with` block. The object may be a module, for one of its functions."""
+        own = {self.name: vars(instance)[self.name]} if self.name in vars(instance) else {}
+        self.install(instance, method)
+        try:
+            yield
+        finally:
+            del vars(instance)[self.name]
+            vars(instance).update(own)
+
+
 def around(owner: Any, name: str, *, why: str, until: str, since: str = "") -> Callable[[Callable[..., Any]], Patch]:
     """Declare a wrapper for a function or method. It is called with the original, then the caller's arguments.
 
@@ -68,6 +95,19 @@ def add(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
 
 def patches_in(module: ModuleType) -> list[Patch]:
     return [value for value in vars(module).values() if isinstance(value, Patch)]
+
+
+def activate(name: str) -> None:
+    """Apply the patches in `accelerate_kt.patches.<name>`, if that has not been done.
+
+    Patches call into every layer, so a layer that needs some asks for them by name, and does not import them.
+    """
+    importlib.import_module(f"accelerate_kt.patches.{name}").apply_patches()
+
+
+def apply_module(module: str, *, aliases_in: str, feature: str = "its patches") -> None:
+    """`apply` every patch that one of our modules declares."""
+    apply(patches_in(sys.modules[module]), aliases_in=aliases_in, feature=feature)
 
 
 def apply(patches: Iterable[Patch], *, aliases_in: str, feature: str = "its patches") -> None:

@@ -3,7 +3,7 @@ from typing import Any
 
 from accelerate.commands.config import cluster
 
-from accelerate_kt.cli.questions import ask_for_kt_config
+from accelerate_kt.cli.config import ask_for_kt_config
 from accelerate_kt.patching.patch import around
 
 

@@ -1,0 +1,79 @@
+"""Quantized weights under DeepSpeed's ZeRO."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from accelerate_kt.bnb.find import coded_tensors, four_bit_layers
+from accelerate_kt.bnb.layers import (
+    keep_bias_in_place,
+    make_4bit,
+    merge_through,
+    prepare_4bit_layers,
+    quantize_or_allocate,
+    take_scales_of_rank_0,
+)
+from accelerate_kt.bnb.state_dict import keep_scales_in_state_dict
+from accelerate_kt.patching.patch import activate
+
+# Each of these does arithmetic on a weight as it stores or sends it.
+_LOSSY = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "stage3_use_all_reduce_for_fetch_params")
+
+
+def prepare_for_zero(accelerator: Any, objects: Sequence[Any]) -> None:
+    """Collective."""
+    for model in objects:
+        if isinstance(model, nn.Module) and coded_tensors(model) and not hasattr(model, "_kt_ready_for_zero"):
+            _require_exact_storage(accelerator.deepspeed_plugin.deepspeed_config, model)
+            _prepare_layers(accelerator, model)
+            vars(model)["_kt_ready_for_zero"] = True  # it may get another engine later
+
+
+def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
+    zero = config.get("zero_optimization", {})
+    if zero.get("stage") != 3:
+        return
+    if lossy := [name for name in _LOSSY if zero.get(name)]:
+        raise ValueError(f"DeepSpeed's `{lossy[0]}` would change the bytes of quantized weights. Switch it off.")
+    if zero.get("offload_param", {}).get("device") == "nvme":
+        raise ValueError("DeepSpeed's NVMe offload would cast quantized weights. Set `offload_param.device` to `cpu`.")
+    if any(hasattr(layer.weight, "ds_id") or not layer.weight.numel() for layer in four_bit_layers(model).values()):
+        raise ValueError(
+            "ZeRO-3 partitioned this model before it was quantized. Load it with a `quantization_config`, or build it "
+            "before the `Accelerator` and outside `deepspeed.zero.Init`."
+        )
+
+
+def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
+    activate("deepspeed")
+    activate("transformers.quantized")
+    prepare_4bit_layers(model, is_sharded=True)
+    if not dist.is_initialized():
+        return
+    layers = four_bit_layers(model)
+    quantize_or_allocate(layers, accelerator.device)
+    for layer in layers.values():
+        take_scales_of_rank_0(layer, accelerator.device)
+        make_4bit(layer)
+        keep_bias_in_place(layer)
+    keep_scales_in_state_dict(model, layers.values())
+    if accelerator.deepspeed_plugin.deepspeed_config.get("zero_optimization", {}).get("stage") == 3:
+        merge_through(model, _gathered)
+
+
+@contextmanager
+def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
+    """Whole parameters for one of PEFT's layers. What it writes to the 4-bit layer goes back into the partitions."""
+    import deepspeed
+
+    weight = layer.weight
+    with deepspeed.zero.GatheredParameters(list(adapter.parameters()), modifier_rank=0):
+        try:
+            yield
+            weight.data.copy_(layer.weight.data)
+        finally:
+            layer.weight = weight
+            weight.bnb_quantized = True  # PEFT clears it on the weight that it replaces

@@ -1,0 +1,1 @@
+"""Saving and loading training state and models, on any number of ranks."""

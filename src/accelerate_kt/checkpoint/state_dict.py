@@ -1,0 +1,295 @@
+"""Saving and loading split experts, rank-local parameters and selections, under stock names. It is all collective.
+
+torch's own functions for this assume one device, and that every rank has a part of every tensor.
+
+Which of a model's entries `adapter_only` and `excluded_parameter_names` select.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import fsdp2_canonicalize_names
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import StateDictType
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from accelerate_kt.bnb.find import is_quantized
+from accelerate_kt.bnb.state_dict import is_scale_header, without_stray_scales
+from accelerate_kt.checkpoint.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
+from accelerate_kt.distributed.groups import Ranks, expert_parallel_group
+from accelerate_kt.fsdp2.units import reshard
+from accelerate_kt.kt_kernel.rank_local import has_rank_local, is_rank_local
+from accelerate_kt.moe.parallel.sharding import each_on_main, fill_from_main, local, owner_of
+from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.moe.weights.storage import dequantized
+from accelerate_kt.optim.parameters import parameters_of
+from accelerate_kt.patching.upstream import release
+from accelerate_kt.utils.module_names import checked_names, parameters_by_name, printed_name
+from accelerate_kt.utils.overriding import shadowed
+from accelerate_kt.utils.weight_files import fsdp_files
+from accelerate_kt.watchdog.store_barrier import require_all_ranks
+
+Storage = FullFile | ShardedFolder
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    return expert_parallel_group() if has_split_experts(model) else Ranks()
+
+
+def storage_for(kind: str, model: nn.Module, fsdp_plugin: Any, folder: str, index: int, use_dcp: bool) -> Storage:
+    """Where upstream keeps the state of the `model` or `optimizer` with this index."""
+    name, full = fsdp_files(kind, index)
+    if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
+        return FullFile(Path(folder, full), ranks_of(model))
+    if not use_dcp:
+        raise ValueError("This model cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
+    return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, ranks_of(model))
+
+
+def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, Any]:
+    left_out = {id(tensor) for tensor in without}
+    entries = fsdp2_canonicalize_names(model.state_dict(keep_vars=True))
+    return without_stray_scales({name: value for name, value in entries.items() if id(value) not in left_out})
+
+
+def _is_here(value: Any) -> bool:
+    """Of a rank-local tensor, rank 0's values are stored."""
+    return (0 if is_rank_local(value) else owner_of(value)) in (None, Ranks().rank)
+
+
+def gathered(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
+    """Whole CPU tensors on rank 0, and `{}` on the other ranks."""
+    held = {name: value for name, value in entries.items() if _is_here(value)}
+    whole = {name: value for names, value in each_on_main(held, ranks_of(model)) for name in names}
+    return {name: whole[name] for name in entries if name in whole}
+
+
+def save_model(storage: Storage, entries: dict[str, Any]) -> None:
+    storage.write({name: value for name, value in entries.items() if _is_here(value)})
+
+
+def model_loader(
+    storage: Storage,
+    specs: dict[KeyPath, Spec | None],
+    model: nn.Module,
+    entries: dict[str, Any],
+    optional: Collection[str] = (),
+    hint: str = "",
+) -> Callable[[], Any]:
+    """Check that the entries can be loaded, and return what loads them. Frozen rank-local tensors keep their values.
+
+    `optional` entries may be missing. `hint` ends the error for any other that is.
+    """
+    saved = {path[0] for path in specs}
+    found_once = {id(entries[name]) for name in saved if name in entries}  # safetensors has one name for a tied weight
+    entries = {
+        name: value
+        for name, value in entries.items()
+        if name in saved or not (name in optional or id(value) in found_once)
+    }
+    extra_state = {name for name, value in entries.items() if not isinstance(value, Tensor) or is_scale_header(name)}
+    tensors = {
+        name: value
+        for name, value in entries.items()
+        if name not in extra_state and (value.requires_grad or not is_rank_local(value))
+    }
+    with ranks_of(model).failing_together():
+        for name, tensor in tensors.items():
+            spec = specs.get((name,))
+            if spec is None or (_is_here(tensor) and spec.shape != tensor.shape):
+                found = "is missing" if spec is None else f"is {tuple(spec.shape)}, not {tuple(tensor.shape)}"
+                remedy = f"Load it into the model that it was saved from.{hint if spec is None else ''}"
+                raise ValueError(f"In {storage.path}, `{name}` {found}. {remedy}")
+
+    @torch.no_grad()
+    def load() -> Any:
+        wanted = _with_changed_experts_upcast(storage, specs, model, tensors)
+        targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in wanted.items()}
+        targets |= {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state}
+        loaded = unflatten(storage.read(targets))
+        # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
+        return set_model_state_dict(model, loaded, options=StateDictOptions(strict=False))
+
+    return load
+
+
+def _with_changed_experts_upcast(
+    storage: Storage, specs: dict[KeyPath, Spec | None], model: nn.Module, tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Select the tensors to load into. Experts that differ are upcast first, so that loading does not round them.
+
+    Frozen experts that have the saved values already stay as they are held, and are not loaded.
+    """
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    replaced: dict[int, Tensor | None] = {}
+    for layer in hosted_layers(model):
+        slots = {id(slot.parameter): slot for slot in layer.matrix_slots() if id(slot.parameter) in names}
+        frozen = {(names[key],): slot.parameter for key, slot in slots.items() if not slot.parameter.requires_grad}
+        same = _already_loaded(storage, specs, frozen, ranks_of(model)) if frozen else set()
+        for key, slot in slots.items():
+            if (names[key],) not in same:
+                layer.widen(slot)
+            replaced[key] = None if (names[key],) in same else slot.parameter
+    wanted = {name: replaced.get(id(tensor), tensor) for name, tensor in tensors.items()}
+    return {name: tensor for name, tensor in wanted.items() if tensor is not None}
+
+
+def _already_loaded(
+    storage: Storage, specs: Mapping[KeyPath, Any], weights: Mapping[KeyPath, Tensor], ranks: Ranks
+) -> set[KeyPath]:
+    """Those of one layer's weights that equal the saved ones on every rank."""
+    own = {path: dequantized(weight).detach() for path, weight in weights.items()}
+    blanks = {path: torch.empty_like(own[path], dtype=specs[path].dtype) for path in own}
+    saved = storage.read({path: Target(blanks[path], owner_of(weights[path])) for path in own})
+    differing = ranks.all_gather([path for path in saved if not torch.equal(local(saved[path]), local(own[path]))])
+    return set(weights).difference(*differing)
+
+
+@torch.no_grad()
+def load_from_main(
+    upstream: Callable[..., Any], accelerator: Any, model: nn.Module, whole: Any, cpu_offload: bool, names: Any
+) -> nn.Module:
+    """`fsdp2_load_full_state_dict`. Upstream's gets the sharded tensors, and from 1.16 on the other shared ones."""
+    ranks = Ranks()
+    with ranks.failing_together(alike=True):
+        names = checked_names(model, names, "rank_local_parameter_names")
+    ranks.require_same(names, "`rank_local_parameter_names`")
+    entries = model.state_dict(keep_vars=True)
+    own = {name for name, value in entries.items() if is_rank_local(value) or printed_name(name) in names}
+    plain = [name for name in entries if name not in own and not isinstance(entries[name], DTensor)]
+    plain = plain if release() < (1, 16) else []
+    if not own and not plain:
+        return upstream(accelerator, model, whole, cpu_offload)
+
+    rest = {name: value for name, value in entries.items() if name not in own and name not in plain}
+    values = {name: torch.empty_like(entries[name], device=accelerator.device) for name in plain}
+    for name, value in values.items():
+        fill_from_main(value, whole[name] if ranks.rank == 0 else None, None, ranks)
+    load = functools.partial(model.load_state_dict, strict=False, assign=True)
+    with shadowed(model, state_dict=lambda: rest, load_state_dict=lambda state, assign: load(state | values)):
+        return upstream(accelerator, model, whole, cpu_offload)
+
+
+def _parameters_by_name(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
+    reshard(model)
+    names = {parameter: name for name, parameter in fsdp2_canonicalize_names(dict(model.named_parameters())).items()}
+    if any(parameter not in names for parameter in parameters_of(optimizer)):
+        raise ValueError("This optimizer holds parameters of another model. Give each model an optimizer of its own.")
+    return {names[parameter]: parameter for parameter in parameters_of(optimizer)}
+
+
+def save_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> None:
+    parameters, indexed = _parameters_by_name(model, optimizer), optimizer.state_dict()
+    names = list(parameters)
+    state = {
+        name: indexed["state"][index]
+        for index, name in enumerate(names)
+        if indexed["state"].get(index) and _is_here(parameters[name])
+    }
+    groups = [{**group, "params": [names[index] for index in group["params"]]} for group in indexed["param_groups"]]
+    storage.write({"state": state, "param_groups": groups})
+
+
+def load_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> None:
+    optimizer_loader(storage, model, optimizer)()
+
+
+def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -> Callable[[], None]:
+    """Check that the state can be loaded, and return what loads it."""
+    specs = storage.open()
+    groups = saved_groups(storage, specs, optimizer)
+    keys = [key for group in groups for key in group["params"]]  # numbers, if one plain process saved them
+    parameters = _parameters_by_name(model, optimizer)
+    if any(isinstance(key, str) and key != name for key, name in zip(keys, parameters, strict=True)):
+        raise _other_groups(storage)
+    by_key = dict(zip(map(str, keys), parameters.values(), strict=True))
+
+    @torch.no_grad()
+    def load() -> None:
+        optimizer.state.clear()  # or the rank would hold two copies
+        # The checkpoint says which state exists. An expert that has had no tokens yet may have none.
+        targets = {
+            path: Target(_blank(spec, by_key[path[1]]), owner_of(by_key[path[1]]))
+            for path, spec in specs.items()
+            if path[0] == "state"
+        }
+        saved = unflatten(storage.read(targets)).get("state", {})
+        state = {key: saved[str(key)] for key in keys if str(key) in saved}
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+    return load
+
+
+def saved_groups(storage: Storage, specs: dict[KeyPath, Spec | None], optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The parameter groups in `storage`, which must be as large as the optimizer's."""
+    targets = {path: Target(_blank(spec)) for path, spec in specs.items() if path[0] == "param_groups"}
+    groups = unflatten(storage.read(targets)).get("param_groups", [])
+    if [len(group["params"]) for group in groups] != [len(group["params"]) for group in optimizer.param_groups]:
+        raise _other_groups(storage)
+    return groups
+
+
+def _other_groups(storage: Storage) -> ValueError:
+    return ValueError(
+        f"The optimizer in {storage.path} has other parameter groups than this one. Build it as it was when saved."
+    )
+
+
+def _blank(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
+    """Room for a saved tensor, spread like `parameter` if it has that shape."""
+    if spec is None:
+        return None
+    if parameter is not None and (spec.shape == parameter.shape or not _is_here(parameter)):
+        return torch.empty_like(parameter, dtype=spec.dtype)
+    return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+
+
+def differs_by_rank(model: nn.Module) -> bool:
+    """Whether it has tensors that torch's state-dict functions would mix up."""
+    return has_split_experts(model) or has_rank_local(model)
+
+
+def find_excluded(model: nn.Module, adapter_only: Any, names: Iterable[str], is_collective: bool) -> list[nn.Parameter]:
+    with Ranks().failing_together(alike=True) if is_collective else nullcontext():
+        if not isinstance(adapter_only, bool):
+            raise TypeError(f"`adapter_only` must be True or False, not {adapter_only!r}.")
+        names = checked_names(model, names, "excluded_parameter_names")
+    if is_collective:
+        Ranks().require_same((adapter_only, sorted(set(names))), "`adapter_only` and `excluded_parameter_names`")
+        reshard(model)
+    known = parameters_by_name(model)
+    return [known[name] for name in names]
+
+
+def frozen_names(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if not parameter.requires_grad]
+
+
+def get_state_dict(
+    accelerator: Any,
+    upstream: Callable[..., Any],
+    model: nn.Module,
+    unwrap: bool,
+    adapter_only: Any,
+    names: Iterable[str],
+) -> Any:
+    if has_split_experts(model):
+        require_all_ranks("gather the model's weights")
+    if accelerator.distributed_type in ("DEEPSPEED", "FSDP") and not accelerator.is_fsdp2 and (adapter_only or names):
+        raise NotImplementedError("`adapter_only` and `excluded_parameter_names` need FSDP2, not DeepSpeed or FSDP1.")
+    inner = accelerator.unwrap_model(model) if unwrap and not accelerator.is_fsdp2 else model
+    excluded = find_excluded(inner, adapter_only, names, accelerator.is_fsdp2)
+    if not (adapter_only or excluded or differs_by_rank(model) or is_quantized(model)):
+        return upstream(accelerator, model, unwrap)
+    entries = entries_of(inner, without=[*excluded, *(frozen_names(inner) if adapter_only else ())])
+    if adapter_only or (excluded and not accelerator.is_fsdp2):
+        entries = {name: value for name, value in entries.items() if isinstance(value, nn.Parameter)}
+    if accelerator.is_fsdp2:
+        return gathered(model, entries)
+    return {name: value.detach() for name, value in entries.items()}

@@ -1,0 +1,1 @@
+"""`accelerate-kt estimate`: the memory that a job needs."""

@@ -1,0 +1,141 @@
+"""The sizes of a model that decide its memory, counted in values, not bytes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from accelerate_kt.moe.layers.base import ExpertLayer, Slot
+from accelerate_kt.moe.layers.find import find_layers
+from accelerate_kt.quantization.base import Format
+from accelerate_kt.quantization.registry import format_of, quantization_of
+
+_TOP_K = ("top_k", "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+
+
+@dataclass(frozen=True)
+class Weights:
+    count: int
+    largest: int  # in one tensor
+    lora: int  # in adapters of rank 1
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # for each token
+    weights: Weights
+    raised: int  # the width of one expert's first projection, whose output the engine keeps
+
+
+@dataclass(frozen=True)
+class Block:
+    """One transformer layer. The widths are what its backward pass needs of each token."""
+
+    weights: int  # without its experts
+    outputs: int  # of linear layers: what attention and activation functions keep
+    inputs: int  # of linear layers, kept only if they train
+    normed: int
+    experts: Experts | None
+
+
+@dataclass(frozen=True)
+class Shape:
+    blocks: Sequence[Block]
+    dense: Weights
+    width: int
+    vocabulary: int
+    saved_as: torch.dtype
+    quantized_as: Format | None
+    has_fused_attention: bool  # the only kind whose activations follow from the widths
+
+    @property
+    def experts(self) -> list[Experts]:
+        return [block.experts for block in self.blocks if block.experts]
+
+
+def shape_of(model: Any) -> Shape:
+    quantized_as, layers = _quantization(model.config), find_layers(model, None)
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no routed experts that can stay in host memory.")
+    config = model.config.get_text_config()
+    hosted = {slot.parameter for layer in layers for slot in layer.slots()}
+    stacks = dict.fromkeys(_stack_around(layer, model) for layer in layers)
+    blocks = [block for stack in stacks for block in stack]
+    dense = [parameter.numel() for parameter in model.parameters() if parameter not in hosted]
+    linears = [linear for block in blocks for linear in _linears(block, hosted)]
+    # Mamba and linear attention both begin with a convolution.
+    is_recurrent = any(isinstance(module, nn.Conv1d) for block in blocks for module in block.modules())
+    return Shape(
+        blocks=[_block(block, layers, hosted, config) for block in blocks],
+        dense=Weights(sum(dense), max(dense), sum(linear.in_features + linear.out_features for linear in linears)),
+        width=config.hidden_size,
+        vocabulary=getattr(config, "vocab_size", 0),
+        saved_as=model.config.dtype or config.dtype or torch.float32,
+        quantized_as=quantized_as,
+        has_fused_attention=config._attn_implementation != "eager" and not is_recurrent,
+    )
+
+
+def _quantization(config: Any) -> Format | None:
+    try:
+        return format_of(settings) if (settings := quantization_of(config)) else None
+    except ValueError as error:
+        raise ValueError(f"This model is quantized in a way that host experts cannot load: {error}.") from None
+
+
+def _stack_around(layer: ExpertLayer, model: nn.Module) -> nn.ModuleList:
+    """The outermost list that holds the layer. Parts beside it, such as a vision tower, see no tokens."""
+    path = layer.name.split(".")
+    ancestors = (model.get_submodule(".".join(path[:end])) for end in range(1, len(path) + 1))
+    return next((module for module in ancestors if isinstance(module, nn.ModuleList)), nn.ModuleList([model]))
+
+
+def _linears(block: nn.Module, hosted: set[nn.Parameter]) -> list[nn.Linear]:
+    return [module for module in block.modules() if isinstance(module, nn.Linear) and module.weight not in hosted]
+
+
+def _block(block: nn.Module, layers: Sequence[ExpertLayer], hosted: set[nn.Parameter], config: Any) -> Block:
+    modules, linears, width = set(block.modules()), _linears(block, hosted), config.hidden_size
+    own = [layer for layer in layers if layer.module in modules]
+    return Block(
+        weights=sum(parameter.numel() for parameter in block.parameters() if parameter not in hosted),
+        # A projection back to the model's width only feeds a sum. What comes before it is as wide as its input.
+        outputs=sum(linear.in_features if linear.out_features == width else linear.out_features for linear in linears),
+        # The projections that read the model's width share their inputs: one for attention, one for the MLP.
+        inputs=2 * width + sum(linear.in_features for linear in linears if linear.in_features != width),
+        normed=sum(_normed(block, config)),
+        experts=_experts(own, block, config) if own else None,
+    )
+
+
+def _normed(block: nn.Module, config: Any) -> Iterable[int]:
+    for name, module in block.named_modules():
+        if "Norm" in type(module).__name__:
+            width = next((parameter.numel() for parameter in module.parameters()), config.hidden_size)
+            owner, _, own_name = name.rpartition(".")
+            # A norm on queries or keys has one head's weights, and runs on every head.
+            projection = getattr(block.get_submodule(owner), f"{own_name.partition('_')[0]}_proj", None)
+            yield getattr(projection, "out_features", width)
+
+
+def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: Any) -> Experts:
+    count = sum(layer.num_experts for layer in layers)
+    slots = [slot for layer in layers for slot in layer.slots()]
+    sizes = [slot.parameter.numel() for slot in slots]
+    matrices = [slot for slot in slots if not slot.name.endswith("bias")]
+    top_k = (getattr(holder, name, None) for holder in (*block.modules(), config) for name in _TOP_K)
+    return Experts(
+        count=count,
+        chosen=next((value for value in top_k if isinstance(value, int)), 1),
+        weights=Weights(sum(sizes), max(sizes), sum(map(_lora_size, matrices))),
+        raised=sum(slot.parameter.numel() for slot in matrices if "down" not in slot.name)
+        // (count * config.hidden_size),
+    )
+
+
+def _lora_size(slot: Slot) -> int:
+    *experts, rows, columns = slot.parameter.shape
+    return (experts[0] if experts else 1) * (rows + columns)

@@ -1,0 +1,1 @@
+"""`accelerate-kt export`: merged models and adapters from a checkpoint."""

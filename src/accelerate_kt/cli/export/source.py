@@ -1,0 +1,139 @@
+"""What is to be exported: the weights in an adapter's or a checkpoint's folder, and what it says about them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate_kt.checkpoint import commit, manifest
+from accelerate_kt.cli.export.files import mapped, read_json, tensors_in
+from accelerate_kt.kt_kernel import fused_lora
+from accelerate_kt.loading.files import Tensors
+from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.module_names import printed_name
+from accelerate_kt.utils.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, SAFE, TRAINED, fsdp_files
+
+ADAPTER_CONFIG = "adapter_config.json"
+PEFT_PREFIX = "base_model.model."
+_WRAPPED = re.compile(r"\.(orig_module|modules_to_save)\.")  # PEFT leaves the second in the names of resized embeddings
+_TRAINED = [files.single for files in TRAINED.values()]
+_STATE_FILES = (*fsdp_files("model"), *_TRAINED, SAFE.single, SAFE.index_file, PICKLED.single)
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    tensors: Tensors  # under the names of a PEFT adapter's file, less their prefix
+    adapter: dict[str, Any] | None  # PEFT's configuration
+    base: str | None
+    left_out: dict[str, int]  # digests of the base's weights
+    is_as_stored: bool  # in the layout of the base's files, and not of the model
+
+
+def open_source(path: Path, adapter_name: str | None) -> Source:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist. Give the folder of a checkpoint or an adapter.")
+    folder = path if path.is_dir() else path.parent
+    own = _present(folder, None, (*_STATE_FILES, *ADAPTER_FILES, fused_lora.FUSED))
+    if path.suffix in (".safetensors", ".bin", ".pt") and path.is_file() and path not in own:
+        raise ValueError(f"Export reads a folder's weights under their usual names, and not {path}. Give a folder.")
+    latest = commit.latest_in(folder) or commit.latest_in(folder / "checkpoints")
+    if not own:
+        folder = latest or folder
+    elif latest and latest.stat().st_mtime > max(file.stat().st_mtime for file in own):
+        announce(f"Exporting the weights in {folder} itself. {latest} is newer: name it if you mean that one.")
+    if folder != path:
+        announce(f"Exporting {folder}.")
+    listed = manifest.verify(folder)
+    described, *others = (listed or {}).get("models") or [{}]
+    if others:
+        announce(f"{folder} holds {len(others) + 1} models. Exporting the one that was prepared first.")
+    tensors, adapter = _weights(folder, listed, described.get("adapters") or {}, adapter_name)
+    base = described.get("base") or (adapter or {}).get("base_model_name_or_path") or None
+    # `save_pretrained` undoes Transformers' conversions, but not for a checkpoint that one process is to resume.
+    is_model = all(path.name in (SAFE.single, SAFE.index_file) for path in _present(folder, listed, _STATE_FILES))
+    is_resumable = listed is not None and listed["ranks"] == 1
+    is_as_stored = is_model and not (is_resumable or adapter) and (folder / "config.json").exists()
+    tensors = _unquantized(tensors) if adapter else tensors
+    return Source(folder, tensors, adapter, base, described.get("left_out", {}), is_as_stored)
+
+
+def _weights(
+    folder: Path, listed: manifest.Manifest | None, recorded: dict[str, Any], wanted: str | None
+) -> tuple[Tensors, dict[str, Any] | None]:
+    fused_lora.refuse_what_is_not_read(folder)
+    state = {} if (folder / fused_lora.FUSED).exists() else _state_in(folder, listed)
+    has_lora = any(".lora_" in key or key.startswith(PEFT_PREFIX) for key in state)
+    # PEFT keeps the adapter `default` in the folder itself, and each other one in a folder of its name.
+    places = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))}
+    if _present(folder, listed, (*ADAPTER_FILES, fused_lora.FUSED)):
+        places["default"] = folder
+        if state and not has_lora:
+            announce(f"{folder} holds an adapter and a whole model. Exporting the adapter, on the base that is named.")
+    elif state and not (has_lora or recorded or wanted):
+        return _renamed(state, "default", []), None
+    if not (state or places):
+        raise ValueError(f"{folder} has no weights. Give a folder with one of {(ADAPTER_WEIGHTS, *_STATE_FILES)}.")
+    in_state = {found[1] for key in state if (found := re.search(r"\.lora_(?:embedding_)?A\.(?!weight$)([^.]+)", key))}
+    names = set(recorded) or in_state or set(places) or ({"default"} if has_lora else set())
+    # Without a record, the other folders may be no more than earlier exports.
+    name = _chosen(wanted or ("default" if "default" in names and not (recorded or in_state) else None), names, folder)
+    place = places.get(name, folder if name == "default" or len(names) == 1 else folder / name)
+    if name not in recorded and not (place / ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"{folder} holds an adapter, but not its configuration. Write that with "
+            f'`LoraConfig(...).save_pretrained("{place}")`, with the settings that it was trained with.'
+        )
+    # A state has whatever trained beside the adapter, but it may have tied factors under one name alone.
+    tensors = _adapter_in(places[name]) if name in places else {}
+    tensors |= _renamed(state, name, sorted(names - {name})) if has_lora else {}
+    return tensors, recorded.get(name) or read_json(place / ADAPTER_CONFIG)
+
+
+def _state_in(folder: Path, listed: manifest.Manifest | None) -> Tensors:
+    paths = _present(folder, listed, _STATE_FILES)
+    if not listed and {path.name for path in paths} >= {*fsdp_files("model")}:
+        raise ValueError(f"{folder} has both {paths[0].name} and {paths[1].name}. Move the outdated one away.")
+    return tensors_in(paths[0]) if paths else {}
+
+
+def _adapter_in(folder: Path) -> Tensors:
+    files = _present(folder, None, ADAPTER_FILES)
+    return _renamed(mapped(files[0]), "default", []) if files else {}
+
+
+def _present(folder: Path, listed: manifest.Manifest | None, names: tuple[str, ...]) -> list[Path]:
+    """A folder that was saved over can hold an earlier checkpoint's files, which its manifest does not list."""
+    own = {name.partition("/")[0] for name in listed["files"]} if listed else set()
+    present = [name for name in names if (folder / name).exists()]
+    return [folder / name for name in present if name in own or not own & {*_STATE_FILES, *ADAPTER_FILES}]
+
+
+def _chosen(wanted: str | None, adapters: set[str], folder: Path) -> str:
+    if wanted is None and len(adapters) == 1:
+        return next(iter(adapters))
+    if wanted is None or wanted not in adapters:
+        remedy = f"Choose one of {sorted(adapters)} with --adapter." if adapters else "Leave --adapter out."
+        raise ValueError(f"{folder} has {f'no adapter `{wanted}`' if wanted else 'several adapters'}. {remedy}")
+    return wanted
+
+
+def _renamed(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
+    def mention(names: list[str]) -> re.Pattern[str]:
+        return re.compile(rf"(?:(\.lora_\w+)|\.modules_to_save)\.(?:{'|'.join(map(re.escape, names))})(?=\.|$)")
+
+    own, foreign = mention([adapter]), mention(others)
+    # Of a module that an adapter has its own copy of, the original is frozen.
+    return {
+        _WRAPPED.sub(".", own.sub(r"\1", printed_name(key)).removeprefix(PEFT_PREFIX)): stored
+        for key, stored in tensors.items()
+        if not (others and foreign.search(key)) and ".original_module." not in key
+    }
+
+
+def _unquantized(tensors: Tensors) -> Tensors:
+    """A weight that was quantized while an adapter trained was frozen, so the base has it."""
+    marks = re.compile(r"(.+)(\.quant_state\.bitsandbytes__\w+|_scale_inv)")
+    frozen = {found[1] for key in tensors if (found := marks.fullmatch(key))}
+    extras = re.compile(r"(\.(nested_)?(absmax|quant_map)|\.quant_state\.\w+|_scale_inv)$")
+    return {key: stored for key, stored in tensors.items() if extras.sub("", key) not in frozen}

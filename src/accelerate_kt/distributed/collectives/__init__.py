@@ -1,0 +1,1 @@
+"""Collectives on nested tensors and on Python objects."""

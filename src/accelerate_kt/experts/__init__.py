@@ -1,1 +1,0 @@
-"""Private: finding routed experts, keeping them on the host and running them."""

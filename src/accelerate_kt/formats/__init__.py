@@ -1,1 +1,0 @@
-"""Private: the formats in which quantised weights are stored."""

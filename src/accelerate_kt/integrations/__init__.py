@@ -1,1 +1,0 @@
-"""Private: the few places where torch, Transformers and PEFT need a hand."""

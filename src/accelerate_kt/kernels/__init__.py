@@ -1,0 +1,1 @@
+"""Grouped GEMM and SwiGLU for experts, in torch and in C++."""

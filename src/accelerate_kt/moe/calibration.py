@@ -1,0 +1,70 @@
+"""Setting up streaming: checking it against the CPU, and finding from how many tokens it pays."""
+
+import math
+import time
+
+import torch
+from torch import nn
+
+from accelerate_kt.config import keys
+from accelerate_kt.distributed.groups import Ranks
+from accelerate_kt.moe.layers.base import ExpertLayer
+from accelerate_kt.moe.ops.streaming import Streamer
+from accelerate_kt.moe.registry import hosted_layers
+
+_FEW, _MANY = 16, 128  # tokens for each expert
+_TOLERANCE = 0.05  # well above 16-bit rounding, and far below what wrong weights give
+
+
+def streamer_for(device: torch.device) -> Streamer | None:
+    return Streamer(device) if device.type in ("cuda", "xpu") else None
+
+
+def require_device(settings: keys.Settings, device: torch.device) -> None:
+    if settings.get(keys.EXPERT_DEVICE) == "gpu" and streamer_for(device) is None:
+        raise ValueError("`kt_expert_device` is gpu, but this job has no GPU (CUDA or XPU). Set it to auto or cpu.")
+
+
+def start_streaming(
+    model: nn.Module, settings: keys.Settings, device: torch.device, precision: torch.dtype | None, ranks: Ranks
+) -> None:
+    """Collective. `precision` is that of autocast."""
+    layers, choice = hosted_layers(model), settings.get(keys.EXPERT_DEVICE, keys.EXPERT_DEVICE.default)
+    if choice == "cpu" or all(layer.streamer for layer in layers) or (streamer := streamer_for(device)) is None:
+        return
+    threshold = 0 if choice == "gpu" else settings.get(keys.STREAM_THRESHOLD)
+    streamer.is_measured = threshold is None
+    with ranks.failing_together():
+        if layer := next((layer for layer in layers if layer.local_experts), None):
+            dtype = precision or layer.asked_type
+            _require_same_results(layer, streamer, dtype)
+            threshold = _break_even(layer, streamer, dtype) if threshold is None else threshold
+    streamer.threshold = ranks.broadcast(threshold or 0)
+    for layer in layers:
+        layer.streamer = streamer
+
+
+def _require_same_results(layer: ExpertLayer, streamer: Streamer, dtype: torch.dtype) -> None:
+    for streamed, expected in zip(layer.trial(_FEW, dtype, streamer), layer.trial(_FEW, dtype, None), strict=True):
+        error, size = (streamed.float() - expected.float()).norm(), expected.float().norm()
+        if not error <= _TOLERANCE * size and size.isfinite():
+            raise RuntimeError(
+                f"Streamed to {streamer.device}, `{layer.name}` gives results that are {error / size:.0%} from the "
+                "CPU's, so the job stops. Set `kt_expert_device` to cpu, and check the GPU and its driver."
+            )
+
+
+def _break_even(layer: ExpertLayer, streamer: Streamer, dtype: torch.dtype) -> int:
+    """The CPU's time for an expert grows with its tokens. The time to copy it does not."""
+
+    def seconds(tokens: int, streamer: Streamer | None) -> float:
+        times = []
+        for _ in range(2):
+            start = time.perf_counter()
+            layer.trial(tokens, dtype, streamer)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    few, many, streamed = seconds(_FEW, None), seconds(_MANY, None), seconds(_FEW, streamer)
+    per_token = max(many - few, many / 100) / (_MANY - _FEW)  # noise must not make it zero
+    return max(1, math.ceil(_FEW + (streamed - few) / per_token))

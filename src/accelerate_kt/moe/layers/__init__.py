@@ -1,0 +1,1 @@
+"""Finding a model's expert layers, and taking over their forward pass."""

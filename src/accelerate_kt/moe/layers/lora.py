@@ -1,0 +1,219 @@
+"""LoRA on stacked experts, kept as two thin factors. PEFT alone would build a full-size weight at every forward pass.
+
+PEFT stores all experts' factors in two matrices. Expert `e` is `A.view(E, r, in)[e]` and `B.view(out, r, E)[:, :, e]`.
+
+Checking the engine's reading of a LoRA adapter against PEFT's own forward pass, on a miniature of its wrapper.
+"""
+
+import copy
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from accelerate_kt.moe.layers.base import ExpertLayer, Slot
+from accelerate_kt.moe.ops.mlp import Projection
+from accelerate_kt.moe.parallel.dispatcher import Exchange
+from accelerate_kt.moe.parallel.sharding import local
+from accelerate_kt.moe.weights.storage import like_shard
+
+
+def is_param_wrapper(module: nn.Module) -> bool:
+    return "peft" in sys.modules and isinstance(module, sys.modules["peft"].tuners.lora.ParamWrapper)
+
+
+class GroupedLora:
+    """The `ParamWrapper`s around one layer. They stay in place, so that PEFT still switches, saves and merges."""
+
+    def __init__(self, layer: ExpertLayer, wrappers: list[Any]) -> None:
+        self._layer, self._wrappers = layer, wrappers
+        self._active: list[tuple[Any, str]] = []  # (wrapper, adapter name), while a forward pass is inside PEFT
+        for wrapper in wrappers:
+            if wrapper.get_param().ndim != 3:
+                raise ValueError(
+                    f"The expert engine cannot put LoRA on `{layer.name}.{wrapper.parameter_name}`. Name only the "
+                    "experts' 3-D weights in `target_parameters`."
+                )
+
+    def slots(self) -> list[Slot]:
+        return [
+            Slot(factor, "weight", is_adapter=True)
+            for wrapper in self._wrappers
+            for factor in (*wrapper.lora_A.values(), *wrapper.lora_B.values())
+        ]
+
+    def take_over(self) -> None:
+        for wrapper in self._wrappers:
+            if "get_delta_weight" not in vars(wrapper):  # else it has been checked
+                require_same_as_peft(self._layer.name, wrapper, self._product)
+            wrapper._activate_lora = functools.partial(self._activate, wrapper)
+            wrapper.get_delta_weight = functools.partial(self._delta_weight, wrapper)
+            self._layer.widen_before_merging(wrapper, [Slot(self._layer.module, wrapper.parameter_name)])
+
+    def added_to(self, projection: Projection, name: str, is_transposed: bool, exchange: Exchange | None) -> Projection:
+        pairs = []
+        for wrapper, adapter in self._active:
+            if wrapper.parameter_name == name:
+                left, right = self._factors(wrapper, adapter, exchange)
+                pairs.append((right.mT, left.mT) if is_transposed else (left, right))
+        if not pairs:
+            return projection
+        if sum(right.shape[1] for _, right in pairs) % 2:  # the compiled kernel takes bf16 in pairs
+            pairs.append((torch.zeros_like(pairs[0][0][:, :, :1]), torch.zeros_like(pairs[0][1][:, :1])))
+        # Both lie with the rank outermost, so that their rows are long.
+        a, b = torch.cat([right for _, right in pairs], 1), torch.cat([left.mT for left, _ in pairs], 1)
+        return projection._replace(lora_a=a.contiguous(), lora_b=b.contiguous().mT)
+
+    @contextmanager
+    def _activate(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:
+        outer = self._active
+        self._active = outer + [(wrapper, adapter) for adapter in adapters if adapter in wrapper.lora_A]
+        try:
+            yield
+        finally:
+            self._active = outer
+
+    def _delta_weight(self, wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
+        """What a merge adds to the weight. PEFT's own fails on shards that do not end at an expert's edge."""
+        ranks, weight = self._layer.ranks, wrapper.get_param()
+        product = self._product(wrapper, adapter, None if ranks is None else Exchange(ranks, self._layer.name))
+        return like_shard(product.to(weight.dtype), weight)
+
+    def _product(self, wrapper: Any, adapter: str, exchange: Exchange | None = None) -> Tensor:
+        left, right = self._factors(wrapper, adapter, exchange)
+        return left.float() @ right.float()
+
+    def _factors(self, wrapper: Any, adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
+        """Two factors of the local experts, whose product has the shape of the stored weight."""
+        a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+        num_experts = self._layer.num_experts
+        rank = len(a) // num_experts
+        if exchange is None:
+            b = _by_expert(b, num_experts).mT
+        elif isinstance(a, DTensor) and isinstance(b, DTensor):
+            a, b = _fetch_rows_of_a(a, num_experts, exchange), _fetch_columns_of_b(b, num_experts, exchange)
+        else:
+            raise RuntimeError(
+                f"Adapter `{adapter}` was added to `{self._layer.name}` after its experts were split between ranks. "
+                "Add every adapter before `prepare`."
+            )
+        a, b = a.unflatten(0, (len(b), rank)), b * wrapper.scaling[adapter]
+        return (b, a) if wrapper._did_swap_in_out_features else (a.mT, b.mT)
+
+
+def _by_expert(b: Tensor, num_experts: int) -> Tensor:
+    """[experts, rank, out]"""
+    return _Transposed.apply(b).unflatten(0, (b.shape[1] // num_experts, num_experts)).transpose(0, 1)
+
+
+class _Transposed(torch.autograd.Function):
+    """A few rows at a time. Rows as long as B's share their place in the cache, which slows `.T.contiguous()` badly."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        (rows, columns), height = matrix.shape, math.gcd(len(matrix), 16)
+        strips = matrix.reshape(rows // height, height, columns).mT.contiguous()
+        return strips.transpose(0, 1).reshape(columns, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Transposed.apply(grad)
+
+
+def _fetch_rows_of_a(a: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+    ranks, rank = exchange.ranks, len(a) // num_experts
+    stored = ranks.parts(len(a))
+    needed = [range(experts.start * rank, experts.stop * rank) for experts in ranks.parts(num_experts)]
+    if stored == needed:
+        return local(a)
+    sent = [_overlap(stored[ranks.rank], rows) for rows in needed]
+    return exchange.send(local(a), sent, [_overlap(rows, needed[ranks.rank]) for rows in stored])
+
+
+def _fetch_columns_of_b(b: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+    """Each rank stores some rows of B for all experts, and needs all rows for its own: [experts, out, rank]."""
+    ranks, rank = exchange.ranks, b.shape[1] // num_experts
+    rows = [len(part) for part in ranks.parts(len(b))]
+    experts = [len(part) for part in ranks.parts(num_experts)]
+    by_expert = _by_expert(local(b), num_experts).reshape(-1, rank)
+    received = [experts[ranks.rank] * count for count in rows]
+    pieces = exchange.send(by_expert, [count * rows[ranks.rank] for count in experts], received).split(received)
+    return torch.cat([piece.view(experts[ranks.rank], rank, n) for piece, n in zip(pieces, rows, strict=True)], 2).mT
+
+
+def _overlap(first: range, second: range) -> int:
+    return len(range(max(first.start, second.start), min(first.stop, second.stop)))
+
+
+Delta = Callable[[Any, str], Tensor]  # from a wrapper and an adapter's name to what it adds to the weight
+
+
+class _Weight(nn.Module):
+    """Stands for the experts, and returns the weight that they would compute with."""
+
+    def __init__(self, name: str, values: Tensor) -> None:
+        super().__init__()
+        self._name = name
+        self.register_parameter(name, nn.Parameter(values, requires_grad=False))
+
+    def forward(self, _: Tensor) -> Tensor:
+        return getattr(self, self._name).clone()
+
+
+def require_same_as_peft(layer: str, wrapper: Any, delta: Delta) -> None:
+    """Raise unless PEFT adds `delta` to the weight, and only in `_activate_lora`, which the engine replaces."""
+    cause = None
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            if all(_agrees(wrapper, adapter, delta) for adapter in wrapper.lora_A):
+                return
+    except Exception as error:  # a changed library fails in whatever way it likes
+        cause = error
+    raise RuntimeError(
+        f"With PEFT {sys.modules['peft'].__version__}, LoRA on `{layer}.{wrapper.parameter_name}` does not compute "
+        "what the expert engine would. Install the release of PEFT that accelerate-kt's constraints.txt names, or a "
+        "newer accelerate-kt. Or leave the experts out of `target_parameters`."
+    ) from cause
+
+
+def _agrees(wrapper: Any, adapter: str, delta: Delta) -> bool:
+    small = _miniature(wrapper, adapter)
+    weight, tokens = small.get_param().clone(), torch.zeros(1, 1)
+    theirs, ours = small(tokens), weight + delta(small, adapter)
+    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4 * float(ours.abs().max())):
+        return False
+    activated: list[list[str]] = []
+    vars(small)["_activate_lora"] = lambda adapters: activated.append(list(adapters)) or torch.no_grad()  # type: ignore[func-returns-value]
+    return torch.equal(small(tokens), weight) and activated == [[adapter]]
+
+
+def _miniature(wrapper: Any, adapter: str) -> Any:
+    """A copy with all the wrapper's settings and only this adapter, active, on random matrices of a few values."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = {wrapper.in_features: 3, wrapper.out_features: 4}
+    experts, *matrix = wrapper.get_param().shape
+
+    def factor(*shape: int) -> nn.ModuleDict:
+        linear = nn.Linear(shape[1], shape[0], bias=False, device="meta")
+        linear.weight = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32))
+        return nn.ModuleDict({adapter: linear})
+
+    small, rows = copy.copy(wrapper), len(wrapper.lora_A[adapter].weight)
+    vars(small).update(vars(nn.Module()))  # no hooks, and no children in common
+    for name, child in wrapper.named_children():
+        small.add_module(name, None if name in ("base_layer", "lora_A", "lora_B") else copy.deepcopy(child))
+    vars(small).pop("forward", None)
+    weight = torch.randn(experts, *(sizes[size] for size in matrix), generator=generator, dtype=torch.float32)
+    small.base_layer = _Weight(wrapper.parameter_name, weight)
+    small.in_features, small.out_features = sizes[wrapper.in_features], sizes[wrapper.out_features]
+    small.lora_A, small.lora_B = factor(rows, small.in_features), factor(small.out_features, rows)
+    small.merged_adapters = []
+    small.enable_adapters(True)
+    small.set_adapter(adapter)
+    return small

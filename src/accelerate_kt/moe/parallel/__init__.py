@@ -1,0 +1,1 @@
+"""Expert parallelism: sharding experts between ranks, and dispatching tokens to them."""

@@ -1,0 +1,1 @@
+"""The states of an expert weight, and its storage in each."""

@@ -1,0 +1,1 @@
+"""Optimizers and gradient clipping over host, sharded and replicated parameters."""

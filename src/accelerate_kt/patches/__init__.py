@@ -1,0 +1,1 @@
+"""Every patch to a library other than Accelerate. docs/patches.md lists them."""

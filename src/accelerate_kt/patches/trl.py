@@ -1,0 +1,91 @@
+"""Patches for TRL, applied when an `Accelerator` with KT is made beside it."""
+
+import functools
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+from torch import nn
+
+from accelerate_kt.config import keys
+from accelerate_kt.fsdp2.units import is_sharded, reshard
+from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.moe.layers.placement import hidden
+from accelerate_kt.moe.materialize import checksum
+from accelerate_kt.moe.weights.storage import on_disk_storage
+from accelerate_kt.patches.transformers.loading import settings_in_force
+from accelerate_kt.patching.patch import apply_module, around
+from accelerate_kt.prepare.steps import prepare_reference
+
+
+@functools.cache
+def apply_patches() -> None:
+    apply_module(__name__, aliases_in="trl", feature="TRL with KT on")
+
+
+@around(
+    "trl.models.utils",
+    "prepare_fsdp",
+    why="TRL shards a reference model by itself, which would put its experts on the GPUs.",
+    until="TRL gives its reference models to `prepare`.",
+)
+def prepare_fsdp(original: Callable[..., nn.Module], model: nn.Module, accelerator: Any) -> nn.Module:
+    if accelerator.state.kt_config is not None and accelerator.is_fsdp2:
+        model = prepare_reference(accelerator, model)
+    return original(model, accelerator)  # which leaves a sharded model as it is
+
+
+@around(
+    "trl.trainer.callbacks:SyncRefModelCallback",
+    "sync_target_model",
+    why="After a pass with no backward, part of a sharded reference model is still gathered, and the policy is not.",
+    until="TRL reshards first.",
+)
+def sync_target_model(original: Callable[..., None], model: nn.Module, target_model: nn.Module, alpha: float) -> None:
+    reshard(model)
+    reshard(target_model)
+    original(model, target_model, alpha)
+
+
+@around(
+    "trl.trainer.utils",
+    "hash_module",
+    why="It would read all experts whole on every rank. Log-probabilities that are cached under it would be used for "
+    "experts of another format.",
+    until="Never.",
+    since="0.29",
+)
+def hash_module(original: Callable[[nn.Module], str], module: nn.Module) -> str:
+    if (settings := settings_in_force()) is None:
+        return original(module)
+    if is_sharded(module):  # no rank has all of it, so nothing that was cached is used
+        return uuid.uuid4().hex
+    in_files = {
+        Slot(part, name): content
+        for part in module.modules()
+        for name, parameter in part.named_parameters(recurse=False)
+        if (content := on_disk_storage(parameter))
+    }
+    sums = [checksum(content, range(content.shape[:-2].numel())) for content in in_files.values()]
+    experts = xxhash.xxh3_128_hexdigest(repr((settings.get(keys.EXPERT_WEIGHT_FORMAT), sums)).encode())
+    with hidden(in_files):
+        return original(module) + experts
+
+
+def _preparing_the_policy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.accelerator.state.kt_config is not None and self.accelerator.is_fsdp2 and self.ref_model is None:
+        self.accelerator.prepare(self.model)  # in place, and `train` finds it done
+    return original(self, *args, **kwargs)
+
+
+precompute_for_dpo, precompute_for_kto = (
+    around(
+        f"trl.trainer.{name.lower()}_trainer:{name}Trainer",
+        "_precompute_ref_logps",
+        why="Under FSDP it runs a PEFT model that is still on the CPU, and not on the engine.",
+        until="TRL prepares the model first.",
+        since="1.20",
+    )(_preparing_the_policy)
+    for name in ("DPO", "KTO")
+)

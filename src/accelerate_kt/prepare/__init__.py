@@ -1,0 +1,1 @@
+"""What `Accelerator.prepare` does with KT on, or under FSDP2."""

@@ -1,0 +1,1 @@
+"""Quantized weight formats, one in each file."""

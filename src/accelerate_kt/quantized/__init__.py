@@ -1,1 +1,0 @@
-"""Private: 4-bit and FP8 weights under FSDP2 and DeepSpeed."""

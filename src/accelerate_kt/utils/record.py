@@ -1,0 +1,62 @@
+"""The one hidden attribute that accelerate-kt keeps on other libraries' objects.
+
+It lives on the object, and not in a table beside it, so that it follows a model through wrapping and copying. It is a
+plain dictionary, so that a parameter that carries one still loads with `torch.load(weights_only=True)`.
+"""
+
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.utils.data import DataLoader
+
+    from accelerate_kt.checkpoint.base_model import Baseline
+    from accelerate_kt.context_parallel.split import Split
+    from accelerate_kt.moe.layers.base import ExpertLayer
+
+ATTRIBUTE = "_kt_record"
+
+
+class Record(TypedDict, total=False):
+    """Every field, grouped by the kind of object that has it."""
+
+    # A module
+    expert_layer: "ExpertLayer"  # that runs this module's experts
+    baselines: "dict[str, Baseline]"  # of its own parameters, by name, as `prepare` left them
+    is_sharded_by_prepare: bool  # and not by its user
+    is_adopted: bool  # Transformers sharded it, and the FSDP settings have been applied since
+    rank_local_parameters: "dict[str, nn.Parameter]"
+    is_ready_for_zero: bool
+    has_announced_unquantized: bool
+
+    # A parameter
+    owner: int  # the rank that holds this parameter of a `ModuleList` expert
+    is_rank_local: bool
+    is_replica: bool  # FSDP2 leaves it whole on every rank
+
+    # A data loader
+    source_loader: "DataLoader[Any]"  # from which `skip_first_batches` made this one
+    running_epoch: "tuple[DataLoader[Any], dict[str, Any]] | None"  # the loader being iterated, and its first state
+    left_epoch: dict[str, Any] | None  # the first state of an epoch that the script broke out of
+    resumable_epoch: dict[str, Any] | None  # the same, from a checkpoint
+    replayed_state: dict[str, Any] | None  # for the first pass after a load. Empty if that starts a new epoch.
+    workers_started: bool  # in the job that saved the checkpoint
+
+    # An `Accelerator`
+    has_met_experts: bool
+
+    # A `Trainer`
+    resumed_checkpoint: Any
+    evaluated_sets: list[str]  # whose workers had started when the resumed checkpoint was saved
+    predicted_samples: int | None  # in the batch that context parallel ranks are evaluating
+    prediction_splits: "list[Split] | None"
+
+
+def record_of(holder: object) -> Record:
+    """Return the object's own record, to read. It is empty if nothing has been recorded."""
+    return vars(holder).get(ATTRIBUTE) or Record()
+
+
+def update_record(holder: object, **fields: Unpack[Record]) -> None:
+    """Set some fields. A shallow copy of the object keeps the record that it had."""
+    vars(holder)[ATTRIBUTE] = {**record_of(holder), **fields}

@@ -1,0 +1,64 @@
+"""The kernel's code for AVX-512, its BF16 extension and AMX, on whichever x86 CPU runs the tests."""
+
+import pytest
+import test_gemm
+import torch
+from test_autograd import by_definition, gated
+
+from accelerate_kt.kernels import build
+from accelerate_kt.moe.ops.autograd import run_experts
+from accelerate_kt.moe.ops.mlp import Projection, swiglu
+from helpers.newer_cpu import pretend
+
+pytestmark = pytest.mark.commands
+CPUS = {"avx512": (torch.float32, False), "bf16": (torch.bfloat16, False), "amx": (torch.bfloat16, True)}
+
+
+@pytest.fixture(params=CPUS)
+def dtype(request, monkeypatch):
+    dtype, with_amx = CPUS[request.param]
+    called = pretend(monkeypatch, with_amx)
+    yield dtype
+    assert any(used == dtype for _, used in called) == bool(build.library())
+
+
+def test_products(dtype):
+    for seed in range(42):
+        test_gemm.check_products(seed, dtype)
+
+
+def test_swiglu(dtype):
+    test_gemm.check_swiglu(96, dtype)
+
+
+@pytest.mark.parametrize("form", ["int4", "mxfp4"])
+def test_four_bit_rows(form, dtype):
+    test_gemm.test_four_bit_rows_of_whole_blocks_decode_exactly(form, dtype)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(700, 7168), (40, 2**15)])
+def test_long_rows(rows, columns, dtype):
+    test_gemm.test_rows_too_long_to_take_many_at_once(rows, columns, dtype)
+
+
+def test_the_number_of_threads_changes_no_bit(dtype):
+    test_gemm.check_threads(dtype)
+
+
+def test_a_layer_with_adapters_forward_and_backward(dtype):
+    torch.manual_seed(0)
+    experts, count, width, inner, rank = 5, 300, 160, 48, 8
+    choices, grad = torch.rand(count, experts).topk(2).indices, torch.randn(count, width).to(dtype)
+    tensors = [torch.randn(count, width).to(dtype), torch.rand(count, 2).to(dtype)]
+    for out, in_ in ((2 * inner, width), (width, inner)):
+        shapes = (out, in_), (out,), (rank, in_), (out, rank)
+        tensors += [torch.randn(experts, *shape) / shape[-1] ** 0.5 for shape in shapes]
+
+    def evaluate(function, activation, leaves):
+        tokens, weights, *held = leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+        result = function(tokens, choices, weights, Projection(*held[:4]), activation, Projection(*held[4:]))
+        return result, *torch.autograd.grad(result, leaves, grad.to(result.dtype))
+
+    expected = evaluate(by_definition, gated, [tensor.double() for tensor in tensors])
+    for ours, exact in zip(evaluate(run_experts, swiglu, tensors), expected, strict=True):
+        test_gemm.assert_near(ours.to(dtype), exact)

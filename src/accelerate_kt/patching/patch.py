@@ -13,6 +13,7 @@ from typing import Any
 
 from accelerate_kt.patching.checks import is_before, refusal
 
+Original = Callable[..., Any]  # the function that a patch wraps
 _NAMESPACE = vars(ModuleType)["__dict__"]  # reads a module's own names, whatever a subclass does to attribute access
 
 
@@ -56,7 +57,10 @@ class InstancePatch:
 
     def install(self, instance: object, method: Any) -> None:
         """Replace the method for the rest of the object's life."""
-        vars(instance)[self.name] = method
+        if self.name == "__class__":
+            instance.__class__ = method
+        else:
+            vars(instance)[self.name] = method
 
     @contextmanager
     def during(self, instance: object, method: Any) -> Iterator[None]:

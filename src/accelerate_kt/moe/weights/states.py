@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accelerate_kt.kernels.grouped_gemm import upcast_expert
+from accelerate_kt.moe.weights.lazy import storage_of
 from accelerate_kt.moe.weights.storage import compact_storage, on_disk_storage, quantized_storage, storage_format
 from accelerate_kt.quantization.base import Format, QuantizedTensor, Quantizer, Weights
 from accelerate_kt.quantization.registry import ENCODABLE
@@ -22,6 +23,13 @@ _AS_PUBLISHED = ("fp8", "mxfp4", "rawint4")
 class Stored(NamedTuple):
     weights: Weights  # [this rank's experts, rows, columns]
     digest_parts: Parts
+
+
+def upcast(parameter: Tensor) -> None:
+    """Make a downcast or quantized weight plain, in place and in the parameter's dtype. Leave any other as it is."""
+    if storage := compact_storage(parameter):
+        storage.materialize()
+        storage_of(parameter)
 
 
 def requested_format(name: str | None) -> StorageFormat | None:

@@ -1,17 +1,20 @@
-# Every target builds the environment that it needs.
+# Every target builds the environment that it needs. `make help` prints the comments that start with `##`.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Of `make test`, whose ranks leave a core idle while they wait for each other. 0 runs it in one process.
 WORKERS ?= 2
+DOWNSTREAM := tests/environments/downstream
+NOT_SLOW := $(if $(QUICK),-m "not slow")
+AND_NOT_SLOW := $(if $(QUICK), and not slow)
+# Tests start hundreds of processes, and without the bytecode cache each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 # Tests run more processes than there are cores, so an idle thread must not spin.
-test test-%: export OMP_WAIT_POLICY = PASSIVE
+test test-% conformance conformance-quick: export OMP_WAIT_POLICY = PASSIVE
 # On some CPUs, importing bitsandbytes would fetch a kernel from the Hub.
 test test-%: export HF_HUB_OFFLINE = 1
 
-.PHONY: demo test test-pairs test-kills test-families test-faults test-xla test-deepspeed test-downstream lint docs
-.PHONY: benchmark benchmark-sharding benchmark-collectives conformance conformance-quick test-tags test-installs rebase
-.PHONY: test-commands llama-cpp benchmark-accuracy benchmark-gpu test-gpu test-gpu-all test-demo test-trainers test-front-ends demo-simulated
+.DEFAULT_GOAL := help
+.PHONY: $(shell grep -Eo '^[a-z-]+:' Makefile | tr -d :)
 
 # Where PYTHON's own torch sees a GPU, the GPU targets use it and install nothing, so that they run offline.
 ifneq ($(filter test-demo test-gpu test-gpu-all benchmark-gpu,$(MAKECMDGOALS)),)
@@ -21,108 +24,123 @@ endif
 SIMULATED := PYTHONPATH=tests $(BIN)/python -m simulated_cuda
 GPU_PYTEST = $(if $(GPU_PYTHON),PYTHONPATH=tests:$$PYTHONPATH $(GPU_PYTHON) -m simulated_cuda 0 $(GPU_PYTHON),$(SIMULATED) 2 $(BIN)/python) -m pytest
 
-demo: $(VENV)/.ready
+### Getting started
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^### / {print "\n" substr($$0, 5)} /^[a-z-]+:.*## / {printf "  %-23s%s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.ready ## Fine-tune a pretrained MoE model, which it downloads. DATA=file trains on your own data
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-demo-simulated: $(VENV)/.ready
+demo-simulated: $(VENV)/.ready ## Run the demo on a simulated GPU
 	$(SIMULATED) 1 $(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: $(VENV)/.ready
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not commands" $(ARGS)
-
-test-commands: $(VENV)/.ready
-	$(BIN)/python -m pytest -m commands $(ARGS)
-
-test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
-	$(GPU_PYTEST) tests/gpu -m "not pretrained" $(ARGS)
-
-test-demo: $(if $(GPU_PYTHON),,$(VENV)/.ready)
-	HF_HUB_OFFLINE=0 $(GPU_PYTEST) tests/gpu/test_gpu_demo.py $(ARGS)
-
-test-gpu-all: $(if $(GPU_PYTHON),,$(VENV)/.ready)
-	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu -m "not pretrained" $(ARGS)
-
-test-trainers: $(VENV)/.ready
-	ALL_JOBS=1 $(BIN)/python -m pytest tests/end_to_end/test_real_trainers.py $(ARGS)
-
-test-front-ends: $(VENV)/.ready .venv-swift/.ready
-	ALL_FRONT_ENDS=1 $(BIN)/python -m pytest tests/end_to_end/test_front_ends.py $(ARGS)
-	ALL_FRONT_ENDS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-swift/bin/python -m pytest tests_downstream/test_swift.py $(ARGS)
-
-test-pairs: $(VENV)/.ready
-	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/end_to_end/test_pairs.py tests/unit/bnb/test_qlora.py::test_matches_one_process $(ARGS)
-
-test-kills: $(VENV)/.ready
-	ALL_KILLS=1 $(BIN)/python -m pytest tests/unit/checkpoint/test_checkpoint_kills.py $(ARGS)
-
-test-families: $(VENV)/.ready
-	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/end_to_end/test_families.py tests/unit/cli/test_export_merged.py $(ARGS)
-
-test-faults: $(VENV)/.ready
-	ALL_FAULTS=1 $(BIN)/python -m pytest tests/unit/watchdog/test_faults.py tests/unit/watchdog/test_machines.py $(ARGS)
-
-test-xla: .venv-xla/.ready
-	.venv-xla/bin/python -m pytest tests_xla $(ARGS)
-
-test-deepspeed: .venv-deepspeed/.ready
-	.venv-deepspeed/bin/python -m pytest tests_deepspeed $(ARGS)
-
-test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready
-	.venv-downstream/bin/python -m pytest tests_downstream/test_kt_stack.py $(ARGS)
-	.venv-llama-factory/bin/python -m pytest tests_downstream/test_llama_factory.py tests_downstream/test_torchdata.py $(ARGS)
-
-lint: $(VENV)/.ready
+lint: $(VENV)/.ready ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # DeepSpeed's targets can be read only in its environment, so that one is used once it has been built.
-docs: $(VENV)/.ready
+docs: $(VENV)/.ready ## Regenerate the tables of settings, pairs and patches
 	$(BIN)/python docs/generate.py
 	$(if $(wildcard .venv-deepspeed/.ready),.venv-deepspeed/bin,$(BIN))/python -m tools.catalog
 
-conformance: $(VENV)/.ready
-	$(BIN)/python -m tools.conformance $(if $(TAG),--tag "$(TAG)") $(ARGS)
+### Tests that CI runs. ARGS="-k name" goes to pytest. QUICK=1 leaves out the slow cases, as CI does
 
-conformance-quick: $(VENV)/.ready
+test: $(VENV)/.ready ## Run the main tests in two processes, or in one with WORKERS=0
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not commands$(AND_NOT_SLOW)" $(ARGS)
+
+test-commands: $(VENV)/.ready ## Run the tests that start real launchers, jobs, compilers and installs
+	$(BIN)/python -m pytest -m "commands$(AND_NOT_SLOW)" $(ARGS)
+
+test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Run the GPU tests, on simulated GPUs if there is no real one
+	$(GPU_PYTEST) tests/gpu -m "not pretrained$(AND_NOT_SLOW)" $(ARGS)
+
+test-demo: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Check that the demo learns on a real or simulated GPU
+	HF_HUB_OFFLINE=0 $(GPU_PYTEST) tests/gpu/test_gpu_demo.py $(NOT_SLOW) $(ARGS)
+
+test-deepspeed: .venv-deepspeed/.ready ## Test QLoRA on real DeepSpeed. Needs a C++ compiler
+	.venv-deepspeed/bin/python -m pytest tests/environments/deepspeed $(NOT_SLOW) $(ARGS)
+
+test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready ## Test kt-kernel, transformers-kt, peft-kt, LLaMA-Factory and torchdata on top of the fork
+	.venv-downstream/bin/python -m pytest $(DOWNSTREAM)/test_kt_stack.py $(NOT_SLOW) $(ARGS)
+	.venv-llama-factory/bin/python -m pytest $(DOWNSTREAM)/test_llama_factory.py $(DOWNSTREAM)/test_torchdata.py $(NOT_SLOW) $(ARGS)
+
+test-xla: .venv-xla/.ready ## Test on real torch-xla. Needs micromamba, mamba or conda
+	.venv-xla/bin/python -m pytest tests/environments/xla $(NOT_SLOW) $(ARGS)
+
+test-installs: $(VENV)/.ready ## Break real installs, and check that the doctor repairs them
+	$(BIN)/python -m pytest -n $(WORKERS) tests/environments/installs $(NOT_SLOW) $(ARGS)
+
+test-tags: $(VENV)/.ready ## Run our core tests on the older supported releases of Accelerate, or on TAG
+	$(BIN)/python -m tools.core_tests $(if $(QUICK),--quick) $(if $(TAG),--tag "$(TAG)") $(ARGS)
+
+conformance-quick: $(VENV)/.ready ## Run the part of Accelerate's own tests that reaches our patches
 	$(BIN)/python -m tools.conformance --quick
 
-test-tags: $(VENV)/.ready
-	$(BIN)/python -m tools.core_tests $(if $(TAG),--tag "$(TAG)") $(ARGS)
+### Full sweeps, of which CI runs a sample
 
-test-installs: $(VENV)/.ready
-	$(BIN)/python -m pytest -n 2 tests_installs $(ARGS)
+test-gpu-all: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Run every GPU job and every model family on a GPU
+	ALL_JOBS=1 ALL_FAMILIES=1 $(GPU_PYTEST) tests/gpu -m "not pretrained" $(ARGS)
 
-rebase: $(VENV)/.ready
+test-trainers: $(VENV)/.ready ## Run Trainer and TRL's trainers with every combination of options
+	ALL_JOBS=1 $(BIN)/python -m pytest tests/end_to_end/test_real_trainers.py $(ARGS)
+
+test-front-ends: $(VENV)/.ready .venv-swift/.ready ## Run the TRL, torchrun, notebook and ms-swift recipes on one rank and on two
+	ALL_FRONT_ENDS=1 $(BIN)/python -m pytest tests/end_to_end/test_front_ends.py $(ARGS)
+	ALL_FRONT_ENDS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-swift/bin/python -m pytest $(DOWNSTREAM)/test_swift.py $(ARGS)
+
+test-pairs: $(VENV)/.ready ## Run every pair of features, and every combination of QLoRA's settings
+	ALL_PAIRS=1 ALL_QLORA=1 $(BIN)/python -m pytest tests/end_to_end/test_pairs.py tests/unit/bnb/test_qlora.py::test_matches_one_process $(ARGS)
+
+test-families: $(VENV)/.ready ## Train and export every MoE family in Transformers
+	ALL_FAMILIES=1 $(BIN)/python -m pytest tests/end_to_end/test_families.py tests/unit/cli/test_export_merged.py $(ARGS)
+
+test-kills: $(VENV)/.ready ## Kill 200 jobs while they save checkpoints
+	ALL_KILLS=1 $(BIN)/python -m pytest tests/unit/checkpoint/test_checkpoint_kills.py $(ARGS)
+
+test-faults: $(VENV)/.ready ## Run every rank failure that the watchdog reports
+	ALL_FAULTS=1 $(BIN)/python -m pytest tests/unit/watchdog/test_faults.py tests/unit/watchdog/test_machines.py $(ARGS)
+
+### Following upstream
+
+conformance: $(VENV)/.ready ## Run all of Accelerate's own tests on stock and on the fork, optionally at TAG
+	$(BIN)/python -m tools.conformance $(if $(TAG),--tag "$(TAG)") $(ARGS)
+
+rebase: $(VENV)/.ready ## Try the patches on release TAG of Accelerate, and move the fork onto it if all passes
 	$(BIN)/python -m tools.rebase "$(TAG)" $(ARGS)
 
+### Benchmarks
+
 # kt-kernel is a peer only where it can be installed.
-benchmark: $(VENV)/.ready
+benchmark: $(VENV)/.ready ## Measure the expert layer against its speed and memory targets
 	-$(MAKE) .venv-downstream/.ready
 	$(BIN)/python -m pip install --quiet matplotlib
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
-benchmark-accuracy: $(VENV)/.ready
+benchmark-accuracy: $(VENV)/.ready ## Measure perplexity in each weight format, and compare loss curves
 	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/loss_curve.py
 
-benchmark-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready)
+benchmark-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Measure streaming experts to the GPU
 	$(if $(GPU_PYTHON),PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON),$(SIMULATED) 1 $(BIN)/python) benchmarks/streaming.py $(ARGS)
 
-benchmark-sharding: .venv-deepspeed/.ready
+benchmark-sharding: .venv-deepspeed/.ready ## Measure the memory of FSDP plans, checkpoints and QLoRA
 	$(BIN)/python benchmarks/plan_memory.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python benchmarks/saving_cost.py
 	$(BIN)/python benchmarks/qlora_memory.py
 	. .venv-deepspeed/bin/activate && TORCH_EXTENSIONS_DIR=$$VIRTUAL_ENV/extensions python benchmarks/qlora_memory.py --backend zero3
 
-benchmark-collectives: .venv-xla/.ready
+benchmark-collectives: .venv-xla/.ready ## Measure object collectives on XLA
 	.venv-xla/bin/python benchmarks/collectives.py $(ARGS)
 
 ADAPTER ?= output/demo-adapter
-llama-cpp: .venv-llama-cpp/.ready
+llama-cpp: .venv-llama-cpp/.ready ## Export the demo's model, and serve it with llama.cpp
 	test -d "$(ADAPTER)" || $(BIN)/python examples/demo.py --output "$(ADAPTER)"
 	$(BIN)/python benchmarks/llama_cpp.py "$(ADAPTER)" .venv-llama-cpp
+
+# Environments
 
 # conda-forge's package has no converter. llama-cpp-python's source archive carries llama.cpp's own.
 .venv-llama-cpp/.ready: | $(VENV)/.ready
@@ -138,22 +156,22 @@ $(VENV)/.ready: setup.py setup.cfg constraints.txt
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[test,quality]"
 	touch $@
 
-.venv-xla/.ready: tests_xla/build_env.sh setup.py setup.cfg constraints.txt
-	tests_xla/build_env.sh
+.venv-xla/.ready: tests/environments/xla/build_env.sh setup.py setup.cfg constraints.txt
+	tests/environments/xla/build_env.sh
 	touch $@
 
-.venv-deepspeed/.ready: tests_deepspeed/build_env.sh $(VENV)/.ready
-	tests_deepspeed/build_env.sh $(BIN)/python
+.venv-deepspeed/.ready: tests/environments/deepspeed/build_env.sh $(VENV)/.ready
+	tests/environments/deepspeed/build_env.sh $(BIN)/python
 	touch $@
 
-.venv-downstream/.ready: tests_downstream/build_env.sh $(VENV)/.ready
-	tests_downstream/build_env.sh kt $(VENV)
+.venv-downstream/.ready: $(DOWNSTREAM)/build_env.sh $(VENV)/.ready
+	$(DOWNSTREAM)/build_env.sh kt $(VENV)
 	touch $@
 
-.venv-swift/.ready: tests_downstream/build_env.sh $(VENV)/.ready
-	tests_downstream/build_env.sh swift $(VENV)
+.venv-swift/.ready: $(DOWNSTREAM)/build_env.sh $(VENV)/.ready
+	$(DOWNSTREAM)/build_env.sh swift $(VENV)
 	touch $@
 
-.venv-llama-factory/.ready: tests_downstream/build_env.sh $(VENV)/.ready
-	tests_downstream/build_env.sh llama-factory $(VENV)
+.venv-llama-factory/.ready: $(DOWNSTREAM)/build_env.sh $(VENV)/.ready
+	$(DOWNSTREAM)/build_env.sh llama-factory $(VENV)
 	touch $@

@@ -22,12 +22,16 @@ NOT_RUN = Outcome("not run", "")
 
 
 def regressions(on_stock: dict[str, Outcome], on_fork: dict[str, Outcome]) -> dict[str, Outcome]:
+    """Return the fork's outcome for each test that passes on stock and not on the fork."""
     compared = {test: on_fork.get(test, on_fork.get("pytest", NOT_RUN)) for test in with_status(on_stock, "passed")}
     return {test: outcome for test, outcome in compared.items() if outcome.status != "passed"}
 
 
 def conforms(tag: str, selection: list[str], package: Path | None = None, verbose: bool = False) -> bool:
-    """`selection` holds files or test ids, and all files when empty. Each gets a process: upstream's leak state."""
+    """Run upstream's tests on stock and on the fork, print the regressions, and return whether there are none.
+
+    `selection` holds files or test ids, and means all files when empty. Each gets a process, since they leak state.
+    """
     totals: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -60,7 +64,7 @@ def conforms(tag: str, selection: list[str], package: Path | None = None, verbos
 
 
 def _stock_results(tag: str, part: str) -> Path:
-    """They hold for one tag, one set of dependencies, one way to run them, and one machine."""
+    """Return the file that caches stock's outcomes for this tag, dependencies, test runner and machine."""
     packages = sorted({f"{each.name}=={each.version}" for each in distributions() if "accelerate" not in each.name})
     recipe = Path(environment.__file__).read_bytes()
     key = hashlib.sha256(repr((sys.version, platform.node(), packages, recipe)).encode()).hexdigest()[:12]

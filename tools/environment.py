@@ -1,4 +1,4 @@
-"""Throw-away environments. They borrow torch and the other dependencies from this one, so they take seconds."""
+"""Temporary virtual environments. They link to this one's torch and other dependencies, so they take seconds."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from tools.releases import ROOT
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TPU_SKIP_MDS_QUERY": "1"}
 # Variables that would change what is being tested.
-_STEERING = ("ACCELERATE_", "FSDP_", "PYTHONPATH", "PYTEST_", "RUN_SLOW")
+_NOT_INHERITED = ("ACCELERATE_", "FSDP_", "PYTHONPATH", "PYTEST_", "RUN_SLOW")
 
 
 class Outcome(NamedTuple):
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 class Environment:
-    """Starts with neither upstream nor the fork, nor any package whose name starts with one of `without`."""
+    """A virtual environment with this one's packages, except Accelerate, the fork and the prefixes in `without`."""
 
     def __init__(self, folder: Path, without: Iterable[str] = ()) -> None:
         self.folder = folder
@@ -42,13 +42,15 @@ class Environment:
         (self.packages / "borrowed.pth").write_text(f"{borrowed}\n{ROOT / 'tools' / 'inside'}\n")
 
     def install(self, *arguments: str | Path) -> None:
+        """Run `pip install` without dependencies."""
         options = ("--quiet", "--no-deps", "--no-build-isolation", "--no-warn-script-location")
         result = self.run("-m", "pip", "install", *options, *arguments)
         if result.returncode:
             raise SystemExit(result.stdout + result.stderr)
 
     def run(self, *arguments: str | Path, cwd: Path | None = None, **variables: str) -> subprocess.CompletedProcess:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_STEERING)}
+        """Run the environment's Python, and capture its output."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         path = os.pathsep.join([str(self.python.parent), os.environ["PATH"]])
         return subprocess.run(
             [self.python, *arguments],
@@ -60,7 +62,7 @@ class Environment:
         )
 
     def pytest(self, *arguments: str, cwd: Path, **variables: str) -> dict[str, Outcome]:
-        """Run tests with no way to another host. A run that ends early is a failure named `pytest`."""
+        """Run tests offline and return their outcomes. A run that ends early is a failure named `pytest`."""
         file = self.folder / "outcomes.json"
         file.unlink(missing_ok=True)
         guard = self.packages / "loopback_only.pth"
@@ -84,7 +86,7 @@ def with_status(outcomes: dict[str, Outcome], status: str) -> list[str]:
 
 
 def copy_package(folder: Path) -> Path:
-    """What pip needs of this checkout. Building in the checkout itself would leave files behind."""
+    """Copy what pip needs of this checkout into `folder`, since a build leaves files behind."""
     shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "constraints.txt", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -92,19 +94,21 @@ def copy_package(folder: Path) -> Path:
 
 
 def stock(folder: Path, tag: str) -> Environment:
+    """Build an environment with unpatched Accelerate `tag`."""
     environment = Environment(folder)
     environment.install(releases.wheel(tag))
     return environment
 
 
 def fork(folder: Path, tag: str, package: Path | None = None) -> Environment:
+    """Build an environment with Accelerate `tag` and the fork, from `package` or else from this checkout."""
     environment = Environment(folder)
     environment.install(releases.wheel(tag), package or copy_package(folder / "package"))
     return environment
 
 
 def require_active(environment: Environment) -> None:
-    """Or stock would be compared with itself."""
+    """Exit unless the patches are applied in `environment`, where stock would otherwise be compared with itself."""
     result = environment.run("-c", "import accelerate.utils; accelerate.utils.KTransformersPlugin")
     if result.returncode:
         raise SystemExit(f"The fork is not active on this release. `make rebase` tries a new one.\n{result.stderr}")

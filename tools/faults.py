@@ -1,4 +1,4 @@
-"""Finds out whether upstream still has the fault that a patch mends, by running its tests without that patch."""
+"""Finds out whether upstream still has the fault that a patch fixes, by running its tests without that patch."""
 
 import shlex
 import tomllib
@@ -23,11 +23,12 @@ def apply(patches, **options):
 
 
 def witnesses() -> dict[str, dict[str, str]]:
+    """Read, for each fix, the tests that fail without it (`tests`) or why none runs here (`elsewhere`)."""
     return tomllib.loads(WITNESSES.read_text("utf-8"))
 
 
 def verdicts(trial: Environment, patches: list[Surveyed]) -> Iterator[tuple[Surveyed, str]]:
-    """`trial` has the fork with `LEAVING_ONE_OUT`."""
+    """Yield each patch with whether it is still needed. The fork in `trial` must have `LEAVING_ONE_OUT`."""
     tests, elsewhere = witnesses()["tests"], witnesses()["elsewhere"]
     failing: dict[Surveyed, str] = {}
     for patch in patches:

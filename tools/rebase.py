@@ -15,6 +15,7 @@ MISSING, TAKEN, UNCHANGED, UNRECORDED = "MISSING", "UPSTREAM HAS THIS NAME", "un
 
 
 def change(patch: Surveyed, recorded: str | None) -> str:
+    """Say how a patch's target differs from its recorded fingerprint."""
     if not patch.is_installed:
         return "library not installed"
     if patch.is_new:
@@ -29,7 +30,7 @@ def change(patch: Surveyed, recorded: str | None) -> str:
 
 
 def report_targets(found: Survey, tag: str, folder: Path) -> bool:
-    """Returns whether the patches can be applied."""
+    """Print how each patch's target has changed in `tag`, and return whether the patches can be applied."""
     base, record = releases.base_tag(), catalog.recorded()
     changes = {patch: change(patch, record.get(patch.target)) for patch in found.patches}
     print(f"Targets in Accelerate {tag}, against {base}")
@@ -46,7 +47,7 @@ def report_targets(found: Survey, tag: str, folder: Path) -> bool:
 
 
 def trial_package(folder: Path, tag: str) -> Path:
-    """A copy of the fork that accepts `tag`, and can leave a patch out."""
+    """Copy the fork into `folder`, changed so that it accepts `tag` and can leave a patch out."""
     package = environment.copy_package(folder)
     with open(package / support.HOOK, "a", encoding="utf-8") as file:
         file.write(f"\nSUPPORTED += ({numbers(tag)[:2]},)\n")
@@ -56,6 +57,7 @@ def trial_package(folder: Path, tag: str) -> Path:
 
 
 def rebase(tag: str, until: str, is_quick: bool, folder: Path) -> bool:
+    """Check targets, faults and tests on `tag`, stopping after `until`. Return whether every step passed."""
     is_newer = numbers(tag) > numbers(releases.base_tag())
     minors = support.supported_after(tag) if is_newer and until == "end" else ()
     package = trial_package(folder / "package", tag)

@@ -17,7 +17,7 @@ def cache() -> Path:
 
 
 def parse_tag(text: str) -> str:
-    """`v1.16.0` and `1.16.0` are the same tag, and `latest` is upstream's newest release."""
+    """Turn `v1.16.0`, `1.16.0` or `latest` into a version such as `1.16.0`."""
     if text == "latest":
         return published()[-1]
     if not (match := re.fullmatch(r"v?(\d+\.\d+\.\d+)", text.strip())):
@@ -30,21 +30,23 @@ def numbers(tag: str) -> tuple[int, ...]:
 
 
 def base_tag(root: Path = ROOT) -> str:
-    """The tag that our version is named after, which is the last one that we looked at."""
+    """Return the release of Accelerate that the fork is based on, which our version is named after."""
     return re.findall(r"^version = (\S+)\.post\d+$", (root / "setup.cfg").read_text("utf-8"), re.MULTILINE)[0]
 
 
 def published() -> list[str]:
-    """Oldest first, without pre-releases."""
+    """List Accelerate's releases on the package index, oldest first, without pre-releases."""
     listing = _pip("index", "versions", "accelerate")
     return sorted(set(re.findall(r"(?<![\w.])\d+\.\d+\.\d+(?![\w.])", listing)), key=numbers)
 
 
 def wheel(tag: str) -> Path:
+    """Return the cached wheel of Accelerate `tag`."""
     return _download(tag, "--only-binary", ".whl")
 
 
 def unpack_source(tag: str, folder: Path) -> Path:
+    """Unpack the source distribution of Accelerate `tag` in `folder`, and return its root."""
     with tarfile.open(_download(tag, "--no-binary", ".tar.gz")) as archive:
         archive.extractall(folder, filter="data")
     return folder / f"accelerate-{tag}"

@@ -12,10 +12,12 @@ Minors = tuple[tuple[int, ...], ...]
 
 
 def supported(root: Path = ROOT) -> Minors:
+    """Read the supported minor releases from the start-up hook, oldest first."""
     return ast.literal_eval(re.findall(r"(?m)^SUPPORTED = (\(.*\))", (root / HOOK).read_text("utf-8"))[0])
 
 
 def supported_after(tag: str, root: Path = ROOT) -> Minors:
+    """Return the minor releases that are supported once the fork has moved to `tag`."""
     minors, minor = supported(root), numbers(tag)[:2]
     major, last = minors[-1]
     if minor not in ((major, last), (major, last + 1), (major + 1, 0)):
@@ -24,7 +26,7 @@ def supported_after(tag: str, root: Path = ROOT) -> Minors:
 
 
 def stating(tag: str, minors: Minors, root: Path = ROOT) -> dict[Path, str]:
-    """Each file as it reads when `tag` is the newest tag, and `minors` are supported."""
+    """Return the text of each file that names releases, for when `tag` is the newest and `minors` are supported."""
     names = [f"{major}.{minor}" for major, minor in minors]
     listed = " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
     edits = [

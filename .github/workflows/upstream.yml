@@ -47,6 +47,23 @@ jobs:
           name: rebase
           path: ${{ runner.temp }}/rebase.*
 
+  slow:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install torch's CPU build, which the simulated GPU needs
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --python .venv --torch-backend cpu --constraint constraints.txt torch
+      - name: Run CI with the slow cases that it leaves out
+        run: QUICK='' bash .ci/run
+
   newest:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
@@ -83,10 +100,10 @@ jobs:
         run: |
           "$ENVIRONMENT/bin/python" -m tools.uses
       - name: Look for every name that we replace, and show those whose code has changed
-        if: ${{ !canceled() && steps.upgrade.outcome == 'success' }}
+        if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
         run: |
           "$ENVIRONMENT/bin/python" -m tools.catalog
           git diff tools/targets.json
       - name: Run the tests
-        if: ${{ !canceled() && steps.upgrade.outcome == 'success' }}
+        if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
         run: xargs make --keep-going <<< "$TESTS"

@@ -47,7 +47,7 @@ def files_run_by(test_file):
 
 
 def test_every_example_is_run_by_a_test():
-    run = {name for file in (ROOT / "tests").glob("test_*.py") for name in files_run_by(file)}
+    run = {name for file in (ROOT / "tests").rglob("test_*.py") for name in files_run_by(file)}
     assert [script.name for script in (ROOT / "examples").rglob("*.py") if script.name not in run] == []
 
 

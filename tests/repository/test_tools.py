@@ -1,4 +1,4 @@
-"""The maintainers' tools, as far as they need no other release. tests_installs/ has the rest."""
+"""The maintainers' tools, as far as they need no other release. tests/environments/installs/ has the rest."""
 
 import shutil
 

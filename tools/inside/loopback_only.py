@@ -11,6 +11,7 @@ def enforce() -> None:
 
 
 def check(event: str, arguments: tuple[Any, ...]) -> None:
+    """Refuse an audit event that looks up or contacts another host."""
     if event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = arguments[0]
     elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):  # else a Unix socket

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds .venv-deepspeed: DeepSpeed on top of the environment of the given Python, which is left as it is.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../../.."
 base="$1"
 prefix="$PWD/.venv-deepspeed"
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'

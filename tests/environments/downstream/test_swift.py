@@ -6,7 +6,6 @@ import yaml
 from helpers.front_ends import assert_matches_stock, block, rank_counts, run_recipe, tiny_settings
 from helpers.ranks import free_port
 
-pytestmark = pytest.mark.commands
 TINY = {
     "model_type": "qwen3_moe",
     "template": "default",

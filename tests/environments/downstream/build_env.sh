@@ -2,7 +2,7 @@
 # Usage: build_env.sh kt|llama-factory|swift VENV. Builds .venv-downstream, .venv-llama-factory or .venv-swift from what
 # VENV has already.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../../.."
 base="$2/bin/python"
 
 site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds .venv-xla: torch-xla on its CPU runtime, and this clone of accelerate-kt. About 1.5 GB.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../../.."
 prefix="$PWD/.venv-xla"  # absolute, or conda takes it for the name of an environment
 
 if [ "$(uname -sm)" != "Linux x86_64" ]; then

@@ -8,7 +8,7 @@ import torch
 from test_gpu_streaming import GPU, assert_same, one_layer
 
 from accelerate_kt.moe.ops import schedule
-from accelerate_kt.moe.ops.streaming import Streamer, _Slot
+from accelerate_kt.moe.ops.streaming import Streamer, _StagingBuffer
 from simulated_cuda.counters import counters, set_counter, trace
 
 MIXTURES = {
@@ -67,8 +67,8 @@ def test_changing_the_source_of_an_upload_is_an_error():
     [
         (torch.cuda.Stream, "wait_stream"),
         (torch.cuda.Stream, "record_event"),
-        (Streamer, "collect_grads"),
-        (_Slot, "finish"),
+        (Streamer, "flush"),
+        (_StagingBuffer, "finish"),
     ],
 )
 def test_each_wait_that_streaming_leaves_out_shows(monkeypatch, owner, name):

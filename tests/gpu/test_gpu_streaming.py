@@ -70,7 +70,7 @@ def test_every_format_gives_what_the_cpu_does(form, threshold):
     streamer = Streamer(GPU, threshold)
     for seed in range(2):
         assert_same(one_layer(form, streamer, seed), one_layer(form, None, seed))
-    assert any(len(slot._buffer) for slot in streamer._slots) == (threshold < 100)
+    assert any(len(buffer._bytes) for buffer in streamer._buffers) == (threshold < 100)
 
 
 def test_buffers_do_not_grow_with_the_number_of_experts(monkeypatch):
@@ -81,7 +81,7 @@ def test_buffers_do_not_grow_with_the_number_of_experts(monkeypatch):
         up, down = Projection(torch.randn(experts, 64, 32)), Projection(torch.randn(experts, 32, 32))
         tokens, weights = torch.randn(experts, 32, device=GPU), torch.ones(experts, 1, device=GPU)
         run_experts(tokens, choices, weights, up, gated, down, Options(streamer))
-        sizes.append([(len(slot._buffer), sum(t.nbytes for t in slot.in_use)) for slot in streamer._slots])
+        sizes.append([(len(each._bytes), sum(t.nbytes for t in each.uploads)) for each in streamer._buffers])
     assert sizes[0] == sizes[1]
     assert len(sizes[0]) == streaming.IN_FLIGHT
 
@@ -142,7 +142,7 @@ def test_trains_as_on_the_cpu(ranks, size, options, settings):
 
 @pytest.mark.parametrize("kind", ["qwen", "listed"])
 def test_a_device_that_computes_otherwise_stops_the_job(monkeypatch, kind):
-    monkeypatch.setattr(streaming, "_widened", lambda stack, dtype: stack if stack is None else stack.roll(1, 1))
+    monkeypatch.setattr(streaming, "_upcast", lambda stack, dtype: stack if stack is None else stack.roll(1, 1))
     with pytest.raises(RuntimeError, match=r"% from the CPU's.*`kt_expert_device` to cpu"):
         prepare({"kind": kind}, expert_device="gpu")
 

@@ -1,14 +1,11 @@
-"""Agreeing with the other ranks of a job.
-
-The ranks that share a model's experts, and their process group on the host.
-"""
+"""Process groups: agreeing with the other ranks of a job, and the expert-parallel group on the host."""
 
 import functools
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,16 +16,17 @@ from accelerate_kt.patching.patch import activate
 
 T = TypeVar("T")
 LONG_TIMEOUT = timedelta(days=1)
+MESH_NAMES = ("kt_experts",)  # of the mesh over which experts are sharded
 
 
 def new_gloo_group() -> "dist.ProcessGroup":
-    """A new gloo group of all ranks, which waits for a slow one. Collective."""
+    """Make a gloo group of all ranks that waits for a slow one. Collective."""
     activate("torch.gloo")
     return dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
 
 
 class Ranks:
-    """All ranks, over the job's own process group or a gloo `group`. Without either, this process alone."""
+    """Collectives on Python objects, over the job's process group or a gloo `group`. They also work in one process."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         self.group = group
@@ -36,17 +34,18 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
-        """Where a tensor must be to travel."""
+        """The device on which a tensor must be for this group's collectives."""
         return torch.device("cpu") if self.group is not None else PartialState().device
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
-        values: list[Any] = [value] * self.size
+        """Return every rank's value, in rank order."""
+        values: list[T] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
     def broadcast(self, value: T) -> T:
+        """Return rank 0's value."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, 0, group=self.group)
@@ -54,7 +53,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self, alike: bool = False) -> Iterator[None]:
-        """An error in the block, which must hold no collective, is raised on every rank.
+        """Raise on every rank if the block, which must hold no collective, raises on any.
 
         The others raise a `RuntimeError` that names the rank. With `alike` and a process group, so does that rank.
         """
@@ -70,7 +69,8 @@ class Ranks:
             if failure:
                 raise RuntimeError(f"Rank {rank} failed with {failure}") from cause
 
-    def require_same(self, value: Any, what: str) -> None:
+    def require_same(self, value: object, what: str) -> None:
+        """Raise on every rank unless all pass an equal value."""
         first, *others = self.all_gather(value)
         for rank, other in enumerate(others, 1):
             if other != first:
@@ -80,10 +80,9 @@ class Ranks:
                 )
 
 
-MESH_NAMES = ("kt_experts",)
-
-
 class ExpertParallelGroup(Ranks):
+    """The ranks between which experts are sharded, with a gloo group and a CPU mesh of their own."""
+
     group: dist.ProcessGroup
 
     def __init__(self) -> None:
@@ -93,16 +92,16 @@ class ExpertParallelGroup(Ranks):
         self.mesh = DeviceMesh.from_group(self.group, "cpu", mesh_dim_names=MESH_NAMES)
 
     def parts(self, total: int) -> list[range]:
-        """Each rank's part of `range(total)`, as `Shard(0)` cuts it. The last ranks may get less, or nothing."""
+        """Return each rank's part of `range(total)`, as `Shard(0)` cuts it. The last ranks may get less, or nothing."""
         step = -(-total // self.size)
         return [range(min(rank * step, total), min((rank + 1) * step, total)) for rank in range(self.size)]
 
 
 def expert_parallel_group() -> ExpertParallelGroup:
-    """Collective on its first call."""
-    return _host_ranks_of(dist.group.WORLD)
+    """Return the job's one expert-parallel group. Collective on its first call."""
+    return _group_for(dist.group.WORLD)
 
 
 @functools.lru_cache(maxsize=1)
-def _host_ranks_of(world: dist.ProcessGroup) -> ExpertParallelGroup:
+def _group_for(world: dist.ProcessGroup) -> ExpertParallelGroup:
     return ExpertParallelGroup()

@@ -1,4 +1,4 @@
-"""Putting a model's experts on the engine."""
+"""Puts a model's experts on the engine."""
 
 import torch
 from accelerate.utils import find_tied_parameters, retie_parameters
@@ -9,14 +9,16 @@ from accelerate_kt.distributed.cpu_affinity import take_cores
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.layers.find import find_layers, lora_wrappers
 from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
-from accelerate_kt.moe.registry import hosted_layers, register
+from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.tables import host_tables
 from accelerate_kt.moe.weights.states import requested_format
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import activate
+from accelerate_kt.utils.record import update_record
 
 
 def host_slots(model: nn.Module) -> list[Slot]:
+    """Return the slot of every parameter that stays on the host: experts, their adapters, and lookup tables."""
     experts = [slot for layer in hosted_layers(model) for slot in layer.slots()]
     return [*experts, *host_tables(model).values()] if experts else []
 
@@ -24,18 +26,19 @@ def host_slots(model: nn.Module) -> list[Slot]:
 def attach(model: nn.Module, settings: keys.Settings) -> None:
     """Keep the model's experts, if it has any, on the host and run them there.
 
-    Until they are split it can be repeated, to take in other settings or adapters that have been added.
+    Until they are sharded, this can be repeated, to take in other settings or adapters that have been added.
     """
     layers = hosted_layers(model) or find_layers(model, settings.get(keys.EXPERT_MODULES))
     if not layers or any(layer.ranks is not None for layer in layers):
         return
     _undo_device_map(model)
-    form, wrappers = requested_format(settings.get(keys.EXPERT_WEIGHT_FORMAT)), lora_wrappers(model)
+    requested, wrappers = requested_format(settings.get(keys.EXPERT_WEIGHT_FORMAT)), lora_wrappers(model)
+    retains = settings.get(keys.ACTIVATION_POLICY_KEY, {}).get("cpu") == "retain"
     for layer in layers:
-        layer.form, layer.retains = form, settings.get(keys.ACTIVATION_POLICY_KEY, {}).get("cpu") == "retain"
+        layer.form, layer.caches_activations = requested, retains
         layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())
-        register(layer)
+        update_record(layer.module, expert_layer=layer)
     keep_on_host(host_tables(model).values())
     activate("torch.grad_scaler")
     threads = take_cores()
@@ -47,6 +50,7 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
 
 
 def require_loaded(model: nn.Module) -> None:
+    """Raise if any host parameter is on the meta device."""
     if any(slot.parameter.is_meta for slot in host_slots(model)):
         raise ValueError(
             "The experts are on the meta device. Load their weights, at least on rank 0, before `prepare`."
@@ -54,7 +58,7 @@ def require_loaded(model: nn.Module) -> None:
 
 
 def _undo_device_map(model: nn.Module) -> None:
-    """With KT on, `prepare` places the model."""
+    """Remove the hooks of a `device_map` or of offloading. With KT on, `prepare` places the model."""
     if any(marker(module, "_hf_hook") for module in model.modules()):
         ties = find_tied_parameters(model)
         undispatch(model.modules())

@@ -1,4 +1,4 @@
-"""Setting up streaming: checking it against the CPU, and finding from how many tokens it pays."""
+"""Sets up streaming: checks its results against the CPU's, and measures from how many tokens it is faster."""
 
 import math
 import time
@@ -17,10 +17,12 @@ _TOLERANCE = 0.05  # well above 16-bit rounding, and far below what wrong weight
 
 
 def streamer_for(device: torch.device) -> Streamer | None:
+    """Make a streamer, or return None if experts cannot be streamed to this kind of device."""
     return Streamer(device) if device.type in ("cuda", "xpu") else None
 
 
 def require_device(settings: keys.Settings, device: torch.device) -> None:
+    """Raise if the settings ask for a GPU that the job does not have."""
     if settings.get(keys.EXPERT_DEVICE) == "gpu" and streamer_for(device) is None:
         raise ValueError("`kt_expert_device` is gpu, but this job has no GPU (CUDA or XPU). Set it to auto or cpu.")
 
@@ -28,7 +30,10 @@ def require_device(settings: keys.Settings, device: torch.device) -> None:
 def start_streaming(
     model: nn.Module, settings: keys.Settings, device: torch.device, precision: torch.dtype | None, ranks: Ranks
 ) -> None:
-    """Collective. `precision` is that of autocast."""
+    """Give the model's layers a streamer, if the settings and the device allow one. Collective.
+
+    `precision` is autocast's dtype. All ranks take rank 0's threshold.
+    """
     layers, choice = hosted_layers(model), settings.get(keys.EXPERT_DEVICE, keys.EXPERT_DEVICE.default)
     if choice == "cpu" or all(layer.streamer for layer in layers) or (streamer := streamer_for(device)) is None:
         return
@@ -55,7 +60,7 @@ def _require_same_results(layer: ExpertLayer, streamer: Streamer, dtype: torch.d
 
 
 def _break_even(layer: ExpertLayer, streamer: Streamer, dtype: torch.dtype) -> int:
-    """The CPU's time for an expert grows with its tokens. The time to copy it does not."""
+    """Measure from how many tokens streaming an expert pays: the CPU's time grows with them, and a copy's does not."""
 
     def seconds(tokens: int, streamer: Streamer | None) -> float:
         times = []

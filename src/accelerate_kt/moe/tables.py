@@ -1,10 +1,9 @@
-"""Lookup tables that a model declares too large for a GPU, such as Qwen4's n-gram embedding. They stay on the host.
+"""Keeps lookup tables on the host that a model declares too large for a GPU, such as Qwen4's n-gram embedding.
 
-The model's own code takes the indices there and the rows back.
+The model's own code takes the indices to the host, and the rows back.
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from accelerate_kt.utils.module_names import plain_name
 
 
 def host_tables(model: nn.Module) -> dict[str, Slot]:
-    """The parameters that the model lists in Transformers' `_no_placement_params`, by name."""
+    """Return the parameters that the model lists in Transformers' `_no_placement_params`, by name."""
     declared = {name for module in model.modules() for name in marker(type(module), "_no_placement_params") or ()}
     return {
         f"{path}.{name}".lstrip("."): Slot(module, name)
@@ -32,5 +31,5 @@ def keep_type_of_rows(model: nn.Module, dtype: torch.dtype | None = None) -> Non
             slot.module.register_forward_hook(functools.partial(_cast_rows, dtype or slot.parameter.dtype))
 
 
-def _cast_rows(dtype: torch.dtype, module: nn.Module, args: Any, rows: Tensor) -> Tensor:
+def _cast_rows(dtype: torch.dtype, module: nn.Module, args: object, rows: Tensor) -> Tensor:
     return rows.to(dtype)

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from accelerate_kt.moe.ops import activation_cache, mlp
+from accelerate_kt.moe.ops import mlp, recompute
 from helpers.models import build
 from helpers.training import assert_matches, batch, gradients, make_accelerator, train, train_plain
 
@@ -58,14 +58,14 @@ def test_a_result_of_other_weights_is_not_used(through):
 def test_nothing_is_kept_for_long(checkpointing):
     def kept():
         gc.collect()
-        return sum(type(each) is activation_cache._Pass and bool(each.outputs) for each in gc.get_objects())
+        return sum(type(each) is recompute._CachedPass and bool(each.outputs) for each in gc.get_objects())
 
     before, model = kept(), prepare("retain", kind="stacked", checkpointing=checkpointing)
     loss(model, 0).backward()
     assert kept() == before
     for step in range(20):
         loss(model, step)
-    assert kept() - before == (2 * activation_cache._WAITING if checkpointing == "reentrant" else 0)
+    assert kept() - before == (2 * recompute._WAITING if checkpointing == "reentrant" else 0)
 
 
 def train_retaining(options):

@@ -18,8 +18,8 @@ from accelerate_kt.utils import host_memory
 from accelerate_kt.utils.host_memory import recycled_on_host
 
 
-def gated(raised):
-    gate, value = raised.chunk(2, -1)
+def gated(gate_up):
+    gate, value = gate_up.chunk(2, -1)
     return F.silu(gate) * value
 
 
@@ -111,7 +111,7 @@ def test_autocast_does_not_reach_inside():
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_bf16_is_widened_on_a_cpu_without_it_and_fp32_is_never_narrowed():
+def test_bf16_is_upcast_on_a_cpu_without_it_and_fp32_is_never_downcast():
     assert precision.compute_type(torch.float32) == torch.float32
     code = "import torch; from accelerate_kt.kernels.precision import compute_type; print(compute_type(torch.bfloat16))"
     older_cpu = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
@@ -133,8 +133,8 @@ def test_large_gradients_reach_their_parameters_without_a_copy(monkeypatch):
     places = []
 
     def watched(*args):
-        places.append((room := recycled_on_host(*args)).data_ptr())
-        return room
+        places.append((buffer := recycled_on_host(*args)).data_ptr())
+        return buffer
 
     monkeypatch.setattr(autograd, "recycled_on_host", watched)
     up, down = (torch.randn(4, rows, 512, requires_grad=True) for rows in (1024, 512))

@@ -1,4 +1,4 @@
-"""What the two kinds of expert layer have in common."""
+"""The base class of the two kinds of expert layer: grouped experts, and experts in a `ModuleList`."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -13,6 +13,7 @@ from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.weights.lazy import LazyParameter, storage_of
 from accelerate_kt.moe.weights.states import StorageFormat, format_name
 from accelerate_kt.moe.weights.storage import compact_storage, quantized_storage, storage_format
+from accelerate_kt.patches.instances.experts import LORA_MERGE
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
 
@@ -21,7 +22,7 @@ _TRIAL_WEIGHTS = 2**27  # enough groups for a streamer to use a buffer twice
 
 
 class Slot(NamedTuple):
-    """Where a host parameter is registered. Splitting replaces the parameter, but not its slot."""
+    """Where a host parameter is registered. Sharding replaces the parameter, but not its slot."""
 
     module: nn.Module
     name: str
@@ -36,25 +37,26 @@ class Slot(NamedTuple):
 
 
 class ExpertLayer(ABC):
-    """The routed experts of one layer."""
+    """The routed experts of one layer: where their parameters are, and how and where they run."""
 
     def __init__(self, name: str, module: nn.Module, num_experts: int) -> None:
         self.name, self.module, self.num_experts = name, module, num_experts
-        self.ranks: ExpertParallelGroup | None = None  # set once the experts are split
-        self.is_settled = False  # whether its weights have been put into their form before
+        self.ranks: ExpertParallelGroup | None = None  # set once the experts are sharded
+        self.is_settled = False  # whether `materialize` has given its weights their state before
         self.form: StorageFormat | None = None  # that the user chose for frozen weights
-        self.keeps_published = False  # a quantized checkpoint's experts are then never widened to train
-        self.retains = False
-        self.is_prepared = False
+        self.keeps_published = False  # a quantized checkpoint's experts are then never dequantized to train
+        self.caches_activations = False  # under gradient checkpointing
+        self.is_prepared = False  # whether `prepare` has seen it
         self.streamer: Streamer | None = None
 
     @property
     def local_experts(self) -> range:
+        """The indices of the experts that this rank holds."""
         return range(self.num_experts) if self.ranks is None else self.ranks.parts(self.num_experts)[self.ranks.rank]
 
     @abstractmethod
     def slots(self) -> list[Slot]:
-        """Every parameter that stays on the host."""
+        """Return the slot of every parameter that stays on the host."""
 
     @abstractmethod
     def take_over(self, lora_wrappers: list[nn.Module]) -> None:
@@ -62,32 +64,39 @@ class ExpertLayer(ABC):
 
     @abstractmethod
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
-        """The outputs of some of this rank's experts on seeded tokens, and the gradients of those and of a bias."""
+        """Run some of this rank's experts on `tokens` seeded tokens each, forward and backward, to check or time them.
+
+        Returns the outputs, the tokens' gradient and a bias's gradient, on the host.
+        """
 
     def matrix_slots(self) -> list[Slot]:
+        """Return the slots of the experts' weight matrices, without biases and adapters."""
         return [slot for slot in self.slots() if not slot.is_adapter and not slot.name.endswith("bias")]
 
     @property
     def asked_type(self) -> torch.dtype:
+        """The dtype that the weights show to the model, however they are stored."""
         return self.matrix_slots()[0].parameter.dtype
 
     @property
     def token_device(self) -> torch.device:
+        """The device on which tokens enter the engine, and travel between ranks."""
         return torch.device("cpu") if self.streamer is None else self.streamer.device
 
     def stored_as(self) -> set[str]:
+        """Return the names of the formats in which this rank holds the weights."""
         held = [slot.parameter for slot in self.matrix_slots() if slot.parameter.numel()]
         return {format_name(storage_format(p)) for p in held}
 
     def widen(self, slot: Slot) -> None:
-        """Give a weight the type in which it was asked for, before it changes."""
+        """Upcast or dequantize a weight for good, because it is about to change."""
         if held := compact_storage(slot.parameter):
             held.materialize()
             storage_of(slot.parameter)
 
-    def widen_before_merging(self, wrapper: Any, slots: Iterable[Slot]) -> None:
-        """Most of an adapter's update would be rounded away in a narrower form."""
-        vars(wrapper)["merge"] = functools.partial(self._merge, wrapper, list(slots))
+    def upcast_before_merging(self, wrapper: nn.Module, slots: Iterable[Slot]) -> None:
+        """Make a PEFT layer's `merge` upcast these weights first, or most of its update would be rounded away."""
+        LORA_MERGE.install(wrapper, functools.partial(self._merge, wrapper, list(slots)))
 
     def _merge(self, wrapper: Any, slots: list[Slot], *args: Any, **kwargs: Any) -> Any:
         for slot in slots:
@@ -95,7 +104,7 @@ class ExpertLayer(ABC):
         return type(wrapper).merge(wrapper, *args, **kwargs)
 
     def weight_for_pass(self, slot: Slot) -> Tensor:
-        """Return a weight to compute with. One that has been unfrozen since it was narrowed is widened first."""
+        """Return a weight to compute with. A downcast one that has since been unfrozen is upcast first."""
         weight = getattr(slot.module, slot.name)
         if weight.requires_grad and torch.is_grad_enabled() and weight.is_leaf:
             if held := quantized_storage(weight):
@@ -103,23 +112,28 @@ class ExpertLayer(ABC):
             self.widen(slot)
         return getattr(slot.module, slot.name)
 
-    def untrainable(self, form: StorageFormat) -> ValueError:
+    def untrainable(self, storage: StorageFormat) -> ValueError:
+        """Return the error for weights that have `requires_grad` in a quantized format."""
         return ValueError(
-            f"The experts in `{self.name}` are stored as {format_name(form)}, which cannot be trained, but they have "
-            "`requires_grad`. Train adapters on them with PEFT, or freeze them with `requires_grad_(False)`. For full "
-            "fine-tuning, set `kt_expert_weight_format` to bf16."
+            f"The experts in `{self.name}` are stored as {format_name(storage)}, which cannot be trained, but they "
+            "have `requires_grad`. Train adapters on them with PEFT, or freeze them with `requires_grad_(False)`. For "
+            "full fine-tuning, set `kt_expert_weight_format` to bf16."
         )
 
     def _trial_size(self, weights: int) -> int:
         return min(len(self.local_experts), max(1, _TRIAL_WEIGHTS // weights))
 
-    def _try(
-        self, run: Callable[[Tensor, Tensor], Tensor], weight: Weights, tokens: int, dtype: torch.dtype, streamer: Any
+    def _run_trial(
+        self,
+        run: Callable[[Tensor, Tensor], Tensor],
+        weight: Weights,
+        tokens: int,
+        dtype: torch.dtype,
+        streamer: Streamer | None,
     ) -> list[Tensor]:
-        """`run` takes the tokens, and a bias for `weight`."""
-        inputs = torch.randn(tokens, weight.shape[2], generator=torch.Generator().manual_seed(0), device="cpu").to(
-            dtype
-        )
+        """Do a `trial` with `run`, which takes tokens [tokens, in] and a bias [experts, out] for `weight`."""
+        generator = torch.Generator().manual_seed(0)
+        inputs = torch.randn(tokens, weight.shape[2], generator=generator, device="cpu").to(dtype)
         bias = torch.zeros(weight.shape[:2], device="cpu", requires_grad=True)
         with torch.enable_grad():
             inputs = inputs.to("cpu" if streamer is None else streamer.device).requires_grad_()
@@ -128,10 +142,14 @@ class ExpertLayer(ABC):
         return [tensor.detach().cpu() for tensor in (outputs, *grads)]
 
     def trains(self) -> bool:
+        """Whether any weight, bias or adapter has `requires_grad`."""
         return any(slot.parameter.requires_grad for slot in self.slots())
 
     def require_understood(self, tensors: Iterable[tuple[str, torch.Tensor]], known: Iterable[nn.Parameter]) -> None:
-        """Running without a tensor, such as a scale, would raise nothing and train the wrong thing."""
+        """Raise unless each of the module's `tensors` is a `known`, plain floating-point parameter.
+
+        Running without one of them, such as a scale, would raise nothing and train the wrong thing.
+        """
         known_ids = {id(parameter) for parameter in known}
         for name, tensor in tensors:
             if hasattr(tensor, "device_mesh") or marker(self.module, "_is_expert_parallel", False):

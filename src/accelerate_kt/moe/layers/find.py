@@ -1,4 +1,4 @@
-"""Finding a model's routed experts by their structure."""
+"""Finds a model's routed experts by their structure."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ _SHAPES = (
 
 
 def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
-    """The model's expert layers, or those whose names match `pattern`. The model is not changed."""
+    """Return the model's expert layers, or those whose names match `pattern`. The model is not changed."""
     wrappers = lora_wrappers(model)
     layers: list[ExpertLayer] = []
     for path, module in model.named_modules():
@@ -42,7 +42,7 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
 
 
 def lora_wrappers(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
-    """PEFT's wrappers of single parameters, by the module that has those."""
+    """Return PEFT's LoRA wrappers of single parameters, by the module that has those parameters."""
     wrappers = defaultdict(list)
     for module in model.modules():
         if is_param_wrapper(module):
@@ -51,6 +51,7 @@ def lora_wrappers(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
 
 def no_experts_error(model: nn.Module, pattern: str | None) -> ValueError:
+    """Return the error for a model in which `find_layers` found nothing."""
     if pattern is not None:
         nearest = nearest_names(pattern, every_path(model))
         return ValueError(
@@ -103,7 +104,7 @@ def _holds_experts(module: nn.Module) -> bool:
 
 
 def _require_unshared(model: nn.Module, layers: list[ExpertLayer]) -> None:
-    """A parameter has one place: on the host or off it, and on one rank. Layers may still share their experts."""
+    """Raise if an expert's parameter is tied to one that would live elsewhere. Layers may share all their experts."""
     places = {(slot.module, slot.name): (layer.num_experts, slot.expert) for layer in layers for slot in layer.slots()}
     first_seen: dict[nn.Parameter, tuple[str, object]] = {}
     for path, module in model.named_modules(remove_duplicate=False):

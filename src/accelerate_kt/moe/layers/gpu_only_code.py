@@ -1,4 +1,4 @@
-"""Running activations on the host when a library has replaced them with code that needs a GPU."""
+"""Runs activations on the host when a library has replaced them with code that needs a GPU."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ REFUSALS = (RuntimeError, ValueError, AssertionError)
 
 
 def gpu_device() -> torch.device | None:
-    """This process's GPU, if it has one. A model can be loaded before its `Accelerator` is made."""
+    """Return this process's GPU or None, also before an `Accelerator` has been made."""
     device = PartialState._shared_state.get("device")
     if device is None and torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -46,7 +46,7 @@ def _is_same_function_for_a_gpu(activation: nn.Module) -> bool:
 
 
 def on_any_device(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The same function. If it refuses a host tensor, that goes to the GPU and the result comes back."""
+    """Wrap `function`, so that a host tensor that it refuses goes to the GPU, and the result comes back."""
 
     def run(values: Tensor) -> Tensor:
         try:

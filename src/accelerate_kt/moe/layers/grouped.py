@@ -1,11 +1,8 @@
-"""Experts stacked in 3-D weights, as in Transformers.
-
-Keeping stacked experts on the engine when a library replaces their module's forward after `prepare`.
-"""
+"""Grouped experts: one module that stacks all its experts in 3-D weights, as Transformers' models do."""
 
 import functools
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +12,20 @@ from accelerate_kt.kernels.precision import precision_of, without_autocast
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.lora import GroupedLora
 from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
-from accelerate_kt.moe.layers.probe import DOWN, gated_activation, infer_formula, up_name
-from accelerate_kt.moe.ops.activation_cache import ActivationCache
+from accelerate_kt.moe.layers.probe import DOWN, infer_formula, run_with_post_norm, up_name
 from accelerate_kt.moe.ops.autograd import Options, require_untraced, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
+from accelerate_kt.moe.ops.recompute import ActivationCache
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.parallel.dispatcher import Exchange, TokenDispatcher
 from accelerate_kt.moe.parallel.sharding import local
 from accelerate_kt.moe.weights.storage import local_weights
+from accelerate_kt.patches.instances.experts import GROUPED_CALL, GROUPED_FORWARD
 
 
 class GroupedExperts(ExpertLayer):
+    """Runs a module that has `gate_up_proj` (or `up_proj`) and `down_proj`, each [experts, out, in] or transposed."""
+
     def __init__(self, name: str, module: nn.Module, up: str, lora_wrappers: list[nn.Module]) -> None:
         super().__init__(name, module, len(getattr(module, DOWN)))
         self._up = up
@@ -41,13 +41,15 @@ class GroupedExperts(ExpertLayer):
         self._lora = GroupedLora(self, lora_wrappers)
         self.formula = infer_formula(name, module, up)
         self._signature = inspect.signature(module.forward)
-        self._retained = ActivationCache()
+        self._cache = ActivationCache()
 
     def slots(self) -> list[Slot]:
         return self._weights + self._lora.slots()
 
     def take_over(self, lora_wrappers: list[nn.Module]) -> None:
-        guard_forward(self)
+        if GROUPED_CALL.name not in vars(self.module):
+            GROUPED_CALL.install(self.module, guard := _ForwardGuard(self))
+            GROUPED_FORWARD.install(self.module, guard.run)
         self._lora = GroupedLora(self, lora_wrappers)
         self._lora.take_over()
 
@@ -55,49 +57,51 @@ class GroupedExperts(ExpertLayer):
         stacks = [local_weights(getattr(self.module, name).detach()) for name in (self._up, DOWN)]
         up, down = (self.formula.projection(stack, None) for stack in stacks)
         experts = self._trial_size(sum(stack.shape[1:].numel() for stack in stacks))
-        choices = torch.arange(experts, device="cpu").expand(tokens, -1)
+        topk_ids = torch.arange(experts, device="cpu").expand(tokens, -1)
         run = functools.partial(run_experts, activation=self.formula.activation_of(self.module), down=down)
 
         def on(inputs: Tensor, bias: Tensor) -> Tensor:
-            weights = inputs.new_ones(choices.shape) / experts
-            return run(inputs, choices, weights, up._replace(bias=bias), options=Options(streamer))
+            topk_weights = inputs.new_ones(topk_ids.shape) / experts
+            return run(inputs, topk_ids, topk_weights, up._replace(bias=bias), options=Options(streamer))
 
-        return self._try(on, up.weight, tokens, dtype, streamer)
+        return self._run_trial(on, up.weight, tokens, dtype, streamer)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Map hidden states [..., hidden], with top-k indices and weights [..., top_k], to [..., hidden]."""
         call = self._signature.bind(*args, **kwargs)
         if call.kwargs or len(call.args) != 3:
             raise TypeError(
                 f"The expert engine can run `{self.name}` only on (hidden_states, top_k_index, top_k_weights). "
                 "Apply any further argument outside the experts."
             )
-        states, choices, weights = call.args
-        tokens, choices, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (states, choices, weights))
-        return gated_activation(self.module, self._run, tokens, choices, weights).reshape(states.shape)
+        tokens, topk_ids, topk_weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in call.args)
+        return run_with_post_norm(self.module, self._run, tokens, topk_ids, topk_weights).reshape(call.args[0].shape)
 
-    def _run(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         require_untraced()  # before the indices are read
-        if choices.shape != weights.shape or len(choices) != len(tokens):
+        if topk_ids.shape != topk_weights.shape or len(topk_ids) != len(tokens):
             raise ValueError(
-                f"`{self.name}` got {len(tokens)} tokens with expert indices {tuple(choices.shape)} and routing "
-                f"weights {tuple(weights.shape)}. Pass one weight for each index, and one row of each for each token."
+                f"`{self.name}` got {len(tokens)} tokens with expert indices {tuple(topk_ids.shape)} and routing "
+                f"weights {tuple(topk_weights.shape)}. Pass one weight for each index, and one row of each for "
+                "each token."
             )
-        inputs, scales = tokens.to(precision_of(tokens)).to(self.token_device), weights.to(self.token_device)
-        choices, exchange, dispatcher = choices.cpu().long(), None, None
+        inputs, scales = tokens.to(precision_of(tokens)).to(self.token_device), topk_weights.to(self.token_device)
+        topk_ids, exchange, dispatcher = topk_ids.cpu().long(), None, None
         needs_grad = torch.is_grad_enabled() and (inputs.requires_grad or scales.requires_grad or self.trains())
-        objection = self.formula.routing.objection(self.name, self.num_experts, choices, scales)
+        error = self.formula.routing.error_for(self.name, self.num_experts, topk_ids, scales)
         if self.ranks is not None:
             exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
-            dispatcher = TokenDispatcher(exchange, choices, self.num_experts, inputs.device, needs_grad, objection)
-        elif objection:
-            raise ValueError(objection)
-        elif needs_grad:  # the kernel keeps these, and the caller may overwrite its own, as in `h += experts(h)`
-            inputs, scales = (new.clone() if new is old else new for new, old in [(inputs, tokens), (scales, weights)])
-        options = Options(self.streamer, self._retained if self.retains else None, dispatcher)
+            dispatcher = TokenDispatcher(exchange, topk_ids, self.num_experts, inputs.device, needs_grad, error)
+        elif error:
+            raise ValueError(error)
+        elif needs_grad:  # these are saved, and the caller may overwrite its own, as in `h += experts(h)`
+            inputs = inputs.clone() if inputs is tokens else inputs
+            scales = scales.clone() if scales is topk_weights else scales
+        options = Options(self.streamer, self._cache if self.caches_activations else None, dispatcher)
         with without_autocast(inputs):
             up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
-            result = run_experts(inputs, choices, scales, up, self.formula.activation_of(self.module), down, options)
+            result = run_experts(inputs, topk_ids, scales, up, self.formula.activation_of(self.module), down, options)
         return result.to(tokens.device).to(tokens.dtype)
 
     def _projection(self, name: str, exchange: Exchange | None) -> Projection:
@@ -108,27 +112,16 @@ class GroupedExperts(ExpertLayer):
         return self._lora.added_to(projection, name, self.formula.is_transposed, exchange)
 
 
-if TYPE_CHECKING:
-    pass
-
-
-def guard_forward(layer: "GroupedExperts") -> None:
-    """Send the module's calls to the engine, now and whatever is later assigned to its `forward`. Safe to repeat."""
-    attributes = vars(layer.module)
-    if "_call_impl" not in attributes:
-        # Not a forward pre-hook: torch has looked `forward` up by the time those run.
-        attributes["_call_impl"] = guard = _Guard(layer)
-        attributes["forward"] = guard.run
-
-
 class _ReachedEngine(BaseException):
     """Ends a probe. It is no `Exception`, which the code in between might catch."""
 
 
-class _Guard:
-    def __init__(self, layer: "GroupedExperts") -> None:
+class _ForwardGuard:
+    """Sends the module's calls to the engine, whatever another library later assigns to its `forward`."""
+
+    def __init__(self, layer: GroupedExperts) -> None:
         self._layer, self._is_probing = layer, False
-        self._accepted: Any = self.run
+        self._accepted: object = self.run
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
         if self._is_probing:
@@ -143,7 +136,7 @@ class _Guard:
 
     @torch.compiler.disable
     def _take_back(self) -> None:
-        """A wrapper that calls the engine stays. The engine takes the place of anything else, if it can."""
+        """Replace a new `forward` by the engine's, or raise if they differ. A wrapper that calls the engine stays."""
         layer, module = self._layer, self._layer.module
         with torch.inference_mode(False):
             undispatch({slot.module for slot in layer.slots()})
@@ -151,7 +144,7 @@ class _Guard:
         self._is_probing = True
         try:
             layer.formula = infer_formula(layer.name, module, str(up_name(module)))
-            module.forward = self.run
+            GROUPED_FORWARD.install(module, self.run)
         except _ReachedEngine:
             pass
         finally:

@@ -1,8 +1,7 @@
-"""LoRA on stacked experts, kept as two thin factors. PEFT alone would build a full-size weight at every forward pass.
+"""LoRA on grouped experts, kept as two thin factors. PEFT alone would build a full-size weight at every forward pass.
 
-PEFT stores all experts' factors in two matrices. Expert `e` is `A.view(E, r, in)[e]` and `B.view(out, r, E)[:, :, e]`.
-
-Checking the engine's reading of a LoRA adapter against PEFT's own forward pass, on a miniature of its wrapper.
+PEFT stores all E experts' factors in two matrices, A [E * r, in] and B [out, r * E]. Expert `e` has
+`A.view(E, r, in)[e]` and `B.view(out, r, E)[:, :, e]`. Each adapter is checked once against PEFT's own forward pass.
 """
 
 import copy
@@ -11,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,18 +21,25 @@ from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.parallel.dispatcher import Exchange
 from accelerate_kt.moe.parallel.sharding import local
 from accelerate_kt.moe.weights.storage import like_shard
+from accelerate_kt.patches.instances.experts import ACTIVATE_LORA, LORA_DELTA
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import ParamWrapper
 
 
 def is_param_wrapper(module: nn.Module) -> bool:
+    """Whether this is PEFT's LoRA wrapper around one parameter, as `target_parameters` makes it."""
     return "peft" in sys.modules and isinstance(module, sys.modules["peft"].tuners.lora.ParamWrapper)
 
 
 class GroupedLora:
-    """The `ParamWrapper`s around one layer. They stay in place, so that PEFT still switches, saves and merges."""
+    """Reads one layer's adapters from PEFT's wrappers. Those stay, so that PEFT still switches, saves and merges."""
 
     def __init__(self, layer: ExpertLayer, wrappers: list[Any]) -> None:
         self._layer, self._wrappers = layer, wrappers
-        self._active: list[tuple[Any, str]] = []  # (wrapper, adapter name), while a forward pass is inside PEFT
+        self._active: list[
+            tuple[ParamWrapper, str]
+        ] = []  # (wrapper, adapter name), while a forward pass is inside PEFT
         for wrapper in wrappers:
             if wrapper.get_param().ndim != 3:
                 raise ValueError(
@@ -42,6 +48,7 @@ class GroupedLora:
                 )
 
     def slots(self) -> list[Slot]:
+        """Return the slots of every adapter's two factors."""
         return [
             Slot(factor, "weight", is_adapter=True)
             for wrapper in self._wrappers
@@ -49,14 +56,16 @@ class GroupedLora:
         ]
 
     def take_over(self) -> None:
+        """Make the wrappers hand their active factors to the engine. Safe to repeat."""
         for wrapper in self._wrappers:
-            if "get_delta_weight" not in vars(wrapper):  # else it has been checked
-                require_same_as_peft(self._layer.name, wrapper, self._product)
-            wrapper._activate_lora = functools.partial(self._activate, wrapper)
-            wrapper.get_delta_weight = functools.partial(self._delta_weight, wrapper)
-            self._layer.widen_before_merging(wrapper, [Slot(self._layer.module, wrapper.parameter_name)])
+            if LORA_DELTA.name not in vars(wrapper):  # else it has been checked
+                _require_same_as_peft(self._layer.name, wrapper, self._product)
+            ACTIVATE_LORA.install(wrapper, functools.partial(self._activate, wrapper))
+            LORA_DELTA.install(wrapper, functools.partial(self._delta_weight, wrapper))
+            self._layer.upcast_before_merging(wrapper, [Slot(self._layer.module, wrapper.parameter_name)])
 
     def added_to(self, projection: Projection, name: str, is_transposed: bool, exchange: Exchange | None) -> Projection:
+        """Return `projection` with the factors of all active adapters on the weight `name`, joined along the rank."""
         pairs = []
         for wrapper, adapter in self._active:
             if wrapper.parameter_name == name:
@@ -71,7 +80,7 @@ class GroupedLora:
         return projection._replace(lora_a=a.contiguous(), lora_b=b.contiguous().mT)
 
     @contextmanager
-    def _activate(self, wrapper: Any, adapters: list[str]) -> Iterator[None]:
+    def _activate(self, wrapper: "ParamWrapper", adapters: list[str]) -> Iterator[None]:
         outer = self._active
         self._active = outer + [(wrapper, adapter) for adapter in adapters if adapter in wrapper.lora_A]
         try:
@@ -79,19 +88,19 @@ class GroupedLora:
         finally:
             self._active = outer
 
-    def _delta_weight(self, wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
-        """What a merge adds to the weight. PEFT's own fails on shards that do not end at an expert's edge."""
+    def _delta_weight(self, wrapper: "ParamWrapper", adapter: str, *args: Any, **kwargs: Any) -> Tensor:
+        """Compute what a merge adds to the weight, with the weight's shape and sharding."""
         ranks, weight = self._layer.ranks, wrapper.get_param()
         product = self._product(wrapper, adapter, None if ranks is None else Exchange(ranks, self._layer.name))
         return like_shard(product.to(weight.dtype), weight)
 
-    def _product(self, wrapper: Any, adapter: str, exchange: Exchange | None = None) -> Tensor:
+    def _product(self, wrapper: "ParamWrapper", adapter: str, exchange: Exchange | None = None) -> Tensor:
         left, right = self._factors(wrapper, adapter, exchange)
         return left.float() @ right.float()
 
-    def _factors(self, wrapper: Any, adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
-        """Two factors of the local experts, whose product has the shape of the stored weight."""
-        a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+    def _factors(self, wrapper: "ParamWrapper", adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
+        """Return this rank's factors, [experts, m, rank] and [experts, rank, n], for a weight [experts, m, n]."""
+        a, b = _weight_of(wrapper.lora_A[adapter]), _weight_of(wrapper.lora_B[adapter])
         num_experts = self._layer.num_experts
         rank = len(a) // num_experts
         if exchange is None:
@@ -107,13 +116,17 @@ class GroupedLora:
         return (b, a) if wrapper._did_swap_in_out_features else (a.mT, b.mT)
 
 
+def _weight_of(factor: Any) -> Tensor:
+    return factor.weight
+
+
 def _by_expert(b: Tensor, num_experts: int) -> Tensor:
-    """[experts, rank, out]"""
+    """Turn PEFT's B [out, rank * experts] into [experts, rank, out]."""
     return _Transposed.apply(b).unflatten(0, (b.shape[1] // num_experts, num_experts)).transpose(0, 1)
 
 
 class _Transposed(torch.autograd.Function):
-    """A few rows at a time. Rows as long as B's share their place in the cache, which slows `.T.contiguous()` badly."""
+    """Transposes a matrix in strips. Rows as long as B's collide in the cache, which makes `.T.contiguous()` slow."""
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor) -> Tensor:
@@ -127,6 +140,7 @@ class _Transposed(torch.autograd.Function):
 
 
 def _fetch_rows_of_a(a: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+    """Collect the rows of A that belong to this rank's experts: [experts * rank, in]."""
     ranks, rank = exchange.ranks, len(a) // num_experts
     stored = ranks.parts(len(a))
     needed = [range(experts.start * rank, experts.stop * rank) for experts in ranks.parts(num_experts)]
@@ -137,7 +151,7 @@ def _fetch_rows_of_a(a: DTensor, num_experts: int, exchange: Exchange) -> Tensor
 
 
 def _fetch_columns_of_b(b: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
-    """Each rank stores some rows of B for all experts, and needs all rows for its own: [experts, out, rank]."""
+    """Collect B for this rank's experts, [experts, out, rank]. Each rank stores some of its rows for all experts."""
     ranks, rank = exchange.ranks, b.shape[1] // num_experts
     rows = [len(part) for part in ranks.parts(len(b))]
     experts = [len(part) for part in ranks.parts(num_experts)]
@@ -151,7 +165,7 @@ def _overlap(first: range, second: range) -> int:
     return len(range(max(first.start, second.start), min(first.stop, second.stop)))
 
 
-Delta = Callable[[Any, str], Tensor]  # from a wrapper and an adapter's name to what it adds to the weight
+Delta = Callable[["ParamWrapper", str], Tensor]  # from a wrapper and an adapter's name to what it adds to the weight
 
 
 class _Weight(nn.Module):
@@ -166,7 +180,7 @@ class _Weight(nn.Module):
         return getattr(self, self._name).clone()
 
 
-def require_same_as_peft(layer: str, wrapper: Any, delta: Delta) -> None:
+def _require_same_as_peft(layer: str, wrapper: "ParamWrapper", delta: Delta) -> None:
     """Raise unless PEFT adds `delta` to the weight, and only in `_activate_lora`, which the engine replaces."""
     cause = None
     try:
@@ -182,19 +196,24 @@ def require_same_as_peft(layer: str, wrapper: Any, delta: Delta) -> None:
     ) from cause
 
 
-def _agrees(wrapper: Any, adapter: str, delta: Delta) -> bool:
+def _agrees(wrapper: "ParamWrapper", adapter: str, delta: Delta) -> bool:
     small = _miniature(wrapper, adapter)
     weight, tokens = small.get_param().clone(), torch.zeros(1, 1)
     theirs, ours = small(tokens), weight + delta(small, adapter)
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4 * float(ours.abs().max())):
         return False
     activated: list[list[str]] = []
-    vars(small)["_activate_lora"] = lambda adapters: activated.append(list(adapters)) or torch.no_grad()  # type: ignore[func-returns-value]
+
+    def note(adapters: list[str]) -> torch.no_grad:
+        activated.append(list(adapters))
+        return torch.no_grad()
+
+    ACTIVATE_LORA.install(small, note)
     return torch.equal(small(tokens), weight) and activated == [[adapter]]
 
 
-def _miniature(wrapper: Any, adapter: str) -> Any:
-    """A copy with all the wrapper's settings and only this adapter, active, on random matrices of a few values."""
+def _miniature(wrapper: "ParamWrapper", adapter: str) -> "ParamWrapper":
+    """Copy the wrapper with all its settings and only this adapter, active, on random matrices of a few values."""
     generator = torch.Generator().manual_seed(0)
     sizes = {wrapper.in_features: 3, wrapper.out_features: 4}
     experts, *matrix = wrapper.get_param().shape
@@ -204,7 +223,7 @@ def _miniature(wrapper: Any, adapter: str) -> Any:
         linear.weight = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32))
         return nn.ModuleDict({adapter: linear})
 
-    small, rows = copy.copy(wrapper), len(wrapper.lora_A[adapter].weight)
+    small, rows = copy.copy(wrapper), len(_weight_of(wrapper.lora_A[adapter]))
     vars(small).update(vars(nn.Module()))  # no hooks, and no children in common
     for name, child in wrapper.named_children():
         small.add_module(name, None if name in ("base_layer", "lora_A", "lora_B") else copy.deepcopy(child))

@@ -1,4 +1,4 @@
-"""Experts that are a list of small MLPs, called one by one from the model's own routing code.
+"""Experts in a `ModuleList`: small MLPs that the model's own routing code calls one by one.
 
 That code is left as it is, so each rank calls whichever experts it likes, in any order. With several ranks, each call
 is therefore a round in which every rank asks for at most one expert and serves the requests for its own. A rank that
@@ -7,8 +7,8 @@ has left the enclosing module keeps serving until all have.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,32 +17,39 @@ from accelerate_kt.kernels.precision import precision_of, without_autocast
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.gpu_only_code import REFUSALS, drop_hub_kernels, gpu_device
 from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
-from accelerate_kt.moe.ops.activation_cache import ActivationCache
 from accelerate_kt.moe.ops.autograd import Options, linear
 from accelerate_kt.moe.ops.mlp import Projection
+from accelerate_kt.moe.ops.recompute import ActivationCache
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.parallel.dispatcher import Exchange, holds_float_tensor
 from accelerate_kt.moe.weights.storage import local_weights
+from accelerate_kt.patches.instances.experts import EXPERT_FORWARD, EXPERT_LINEAR_FORWARD
 from accelerate_kt.patching.checks import marker
+
+T = TypeVar("T")
 
 
 class _Request(NamedTuple):
+    """One rank's call of an expert, with the shape and dtype of its tokens."""
+
     expert: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-def _linears(expert: nn.Module) -> list[tuple[str, Any]]:
+def _linears(expert: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, part) for name, part in expert.named_modules() if type(part).forward is nn.Linear.forward]
 
 
 class ModuleListExperts(ExpertLayer):
+    """Runs the linear layers of each expert on the engine. The rest of an expert's code runs as it is."""
+
     def __init__(self, name: str, module: nn.Module, block: nn.Module) -> None:
         super().__init__(name, module, len(module._modules))
         self.block = block  # the module whose forward pass calls the experts
         self._linears: dict[nn.Module, Callable[..., Tensor]] = {}  # the forward passes that the engine gave them
         self._calls: dict[nn.Module, functools.partial[Tensor]] = {}  # and those that it gave the experts
-        self._runs_on_host: dict[tuple[Any, ...], bool] = {}  # by an expert's code
+        self._runs_on_host: dict[tuple[object, ...], bool] = {}  # by an expert's code
         self._is_running = self._is_trying = False
         self._exchange: Exchange | None = None
         self._needs_grad = False
@@ -66,16 +73,15 @@ class ModuleListExperts(ExpertLayer):
         bases = {slot.module: slot for slot in self.matrix_slots()}
         for slot in self.slots():
             if slot.name == "weight" and slot.module not in self._linears:
-                slot.module.forward = self._linears[slot.module] = functools.partial(
-                    self._linear, slot, ActivationCache()
-                )
+                self._linears[slot.module] = functools.partial(self._linear, slot, ActivationCache())
+                EXPERT_LINEAR_FORWARD.install(slot.module, self._linears[slot.module])
         for part in self.module.modules():
             if hasattr(type(part), "merge") and (base := getattr(part, "base_layer", None)) in bases:
-                self.widen_before_merging(part, [bases[base]])
+                self.upcast_before_merging(part, [bases[base]])
         self._take_back()
 
     def _take_back(self) -> None:
-        """Get in front of whatever is now each expert's forward pass. A library can replace it at any time."""
+        """Wrap whatever is now each expert's `forward`, since another library can replace it at any time."""
         if any(marker(part, "_hf_hook") for part in self._linears):
             with torch.inference_mode(False):
                 undispatch(self.module.modules())
@@ -83,18 +89,20 @@ class ModuleListExperts(ExpertLayer):
         for part, forward in self._linears.items():
             takes_hub_kernels = hasattr(type(part), "kernel_layer_name")
             if takes_hub_kernels and not isinstance(part.forward, functools.partial):
-                part.forward = forward
+                EXPERT_LINEAR_FORWARD.install(part, forward)
         for index, expert in enumerate(self.module.children()):
             if expert.forward is not self._calls.get(expert):
-                expert.forward = self._calls[expert] = functools.partial(self._call, index, expert.forward)
+                self._calls[expert] = functools.partial(self._call, index, expert.forward)
+                EXPERT_FORWARD.install(expert, self._calls[expert])
 
-    def _linear(self, slot: Slot, retained: ActivationCache, input: Tensor) -> Tensor:
+    def _linear(self, slot: Slot, cache: ActivationCache, input: Tensor) -> Tensor:
         if self._is_trying:
             return input.new_zeros(*input.shape[:-1], len(slot.parameter))
         bias: Any = slot.module.bias
         projection = Projection(local_weights(self.weight_for_pass(slot)), None if bias is None else bias[None])
         placed = input.cpu() if self._streamer is None else input
-        return linear(placed, projection, Options(self._streamer, retained if self.retains else None)).to(input.device)
+        options = Options(self._streamer, cache if self.caches_activations else None)
+        return linear(placed, projection, options).to(input.device)
 
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
         held = [slot.parameter.detach() for slot in self.matrix_slots() if slot.expert in self.local_experts]
@@ -104,17 +112,17 @@ class ModuleListExperts(ExpertLayer):
             chosen = alike[: self._trial_size(held[0].numel())]
             return torch.stack([linear(inputs, each._replace(bias=bias), Options(streamer)) for each in chosen]).mean(0)
 
-        return self._try(on, alike[0].weight, tokens, dtype, streamer)
+        return self._run_trial(on, alike[0].weight, tokens, dtype, streamer)
 
     @torch.compiler.disable
-    def _enter_block(self, block: nn.Module, args: Any) -> None:
+    def _enter_block(self, block: nn.Module, args: object) -> None:
         self._take_back()
         if self.ranks is not None:
             self._exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
             self._needs_grad = self.trains()
 
     @torch.compiler.disable
-    def _leave_block(self, block: nn.Module, args: Any, output: Any) -> Any:
+    def _leave_block(self, block: nn.Module, args: object, output: T) -> T:
         if self._exchange is not None and not holds_float_tensor(output):
             raise TypeError(
                 f"The module around `{self.name}` returns a {type(output).__name__}. With experts split between "
@@ -125,11 +133,11 @@ class ModuleListExperts(ExpertLayer):
         return output
 
     def finish_rounds_before(self, module: nn.Module) -> None:
-        """For a module inside the block that has collectives of its own: a rank that waits in one cannot serve."""
+        """Serve all open requests before `module` runs: a rank that waits in its collectives could not serve."""
         module.register_forward_pre_hook(self._serve_until_all_arrive, prepend=True)
 
     @torch.compiler.disable
-    def _serve_until_all_arrive(self, module: nn.Module, values: Any) -> Any:
+    def _serve_until_all_arrive(self, module: nn.Module, values: T) -> T:
         if self._exchange is None:
             return values
         while any(requests := self._exchange.agree(None)):
@@ -168,7 +176,7 @@ class ModuleListExperts(ExpertLayer):
             self._streamer, self._is_running = None, False
 
     def _place_for(self, expert: nn.Module, inputs: Tensor) -> torch.device:
-        """Where the expert's code runs. If that needs a GPU, only its linear layers come to the host."""
+        """Choose the device for the expert's own code. If that needs a GPU, only its linear layers come to the host."""
         if self._streamer is not None:
             return self._streamer.device
         if (device := gpu_device()) is None:
@@ -191,8 +199,8 @@ class ModuleListExperts(ExpertLayer):
             self._is_trying = False
         return True
 
-    def _serve(self, exchange: Exchange, requests: list[Any], inputs: Tensor | None) -> Tensor:
-        """One round. Returns the answer to this rank's own request, which is empty if it made none."""
+    def _serve(self, exchange: Exchange, requests: Sequence[_Request | None], inputs: Tensor | None) -> Tensor:
+        """Run one round of requests. Returns the outputs for this rank's own `inputs`, or an empty tensor."""
         ranks = exchange.ranks
         nothing = torch.empty(0, device=self.token_device, dtype=next(filter(None, requests)).dtype)
         own = requests[ranks.rank]
@@ -201,7 +209,7 @@ class ModuleListExperts(ExpertLayer):
 
         outgoing = nothing if inputs is None else inputs.flatten()
         sizes = [math.prod(request.shape) if request else 0 for request in served]
-        incoming = exchange.to_experts(outgoing, [len(outgoing) * owner for owner in is_owner], sizes).split(sizes)
+        incoming = exchange.dispatch(outgoing, [len(outgoing) * owner for owner in is_owner], sizes).split(sizes)
         answers = [
             self._run(request.expert, piece.view(request.shape).clone()) if request else nothing
             for request, piece in zip(served, incoming, strict=True)
@@ -209,5 +217,5 @@ class ModuleListExperts(ExpertLayer):
 
         shapes = [shapes[ranks.rank] for shapes in exchange.agree([answer.shape for answer in answers])]
         flat = torch.cat([answer.flatten() for answer in answers])
-        result = exchange.from_experts(flat, [a.numel() for a in answers], [shape.numel() for shape in shapes])
+        result = exchange.combine(flat, [a.numel() for a in answers], [shape.numel() for shape in shapes])
         return result.view(shapes[is_owner.index(True)]) if own else result

@@ -1,4 +1,4 @@
-"""Keeping host parameters on the host, and out of sight of code that would move or shard them."""
+"""Keeps host parameters on the host, and out of sight of code that would move or shard them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -6,18 +6,19 @@ from types import MethodType
 from typing import Any
 
 import torch
-from accelerate.hooks import AlignDevicesHook, CpuOffload, SequentialHook, remove_hook_from_module
+from accelerate.hooks import AlignDevicesHook, CpuOffload, ModelHook, SequentialHook, remove_hook_from_module
 from torch import Tensor, nn
 
 from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.patches.instances.experts import HOST_APPLY
 from accelerate_kt.patching.checks import marker
 
 
 def keep_on_host(slots: Iterable[Slot]) -> None:
-    """Move the parameters to the host. From now on `.to()` can change their type, but not their device."""
+    """Move the parameters to the host. From now on `.to()` can change their dtype, but not their device."""
     for module in {slot.module for slot in slots}:
         nn.Module._apply(module, lambda tensor: tensor if tensor.is_meta else tensor.cpu(), recurse=False)
-        vars(module)["_apply"] = _ApplyOnHost(module)
+        HOST_APPLY.install(module, _ApplyOnHost(module))
 
 
 class _ApplyOnHost:
@@ -52,12 +53,12 @@ def undispatch(modules: Iterable[nn.Module]) -> None:
             del module.forward
 
 
-def _single_hooks(hook: Any) -> list[Any]:
+def _single_hooks(hook: ModelHook) -> list[ModelHook]:
     return [each for part in hook.hooks for each in _single_hooks(part)] if isinstance(hook, SequentialHook) else [hook]
 
 
 def give_fp32_masters(slots: Iterable[Slot]) -> None:
-    """An optimizer step is often smaller than the gap between two 16-bit numbers, and would be rounded away."""
+    """Upcast trainable 16-bit parameters to fp32, since most optimizer steps would be rounded away in 16 bits."""
     for module in {slot.module for slot in slots if slot.parameter.requires_grad and slot.parameter.itemsize < 4}:
         frozen = [Slot(module, name) for name, p in module.named_parameters(recurse=False) if not p.requires_grad]
         with hidden(frozen):
@@ -65,11 +66,13 @@ def give_fp32_masters(slots: Iterable[Slot]) -> None:
 
 
 def hidden(slots: Iterable[Slot]) -> AbstractContextManager[None]:
+    """Take the parameters out of their modules inside a `with` block."""
     return substituted(dict.fromkeys(slots))
 
 
 @contextmanager
 def substituted(values: Mapping[Slot, Any]) -> Iterator[None]:
+    """Put other tensors in the parameters' places inside a `with` block."""
     originals = {slot: slot.parameter for slot in values}
     for slot, value in values.items():
         slot.module._parameters[slot.name] = value

@@ -1,6 +1,6 @@
-"""Finding the routing for which a module's own forward pass and the engine agree, and refusing any other.
+"""Works out what a module of grouped experts computes, by running its own forward pass beside the engine's.
 
-Working out what a module of stacked experts computes, by comparing its own forward pass with the engine's.
+A module that matches no formula of the engine's, or matches only for some routing, is refused.
 """
 
 import functools
@@ -22,26 +22,29 @@ from accelerate_kt.moe.ops.mlp import Activation, Projection, swiglu
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
 
-RoutedForward = Callable[
-    [Tensor, Tensor, Tensor], Tensor
-]  # of tokens [n, width], choices [n, top_k] and weights [n, top_k]
-# For cut-offs, absolute or relative to a token's largest weight, and for clamps.
+DOWN = "down_proj"
+# From tokens [n, hidden], topk_ids [n, top_k] and topk_weights [n, top_k] to [n, hidden].
+RoutedForward = Callable[[Tensor, Tensor, Tensor], Tensor]
+_TOKEN_SIZES = (0.5, 2.0, 8.0, 32.0)  # large enough to reach a clamp, small enough to tell activations apart
+_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2  # a GPU's kernel may multiply in TF32 or 16 bits
+_ACTIVATIONS = {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}
+# Routing weights that show cut-offs, absolute or relative to a token's largest weight, and clamps.
 _WEIGHTS = ((1e-9, 2e-9), (1e-4, 3e-4), (0.02, 0.01), (0.9, 0.002), (0.03, 0.7), (0.0, 0.4), (30.0, 100.0))
 
 
 class Routing(NamedTuple):
-    """What a module accepts besides its experts' indices. To the engine, any other index adds nothing."""
+    """The unusual routing on which a module and the engine agree. In the engine, an unknown index adds nothing."""
 
     below: float = 0  # how many indices below 0 add nothing in the module too
     above: float = 1  # and how many after its last expert. Transformers marks an unused choice with the first.
     takes_negative_weights: bool = True
 
-    def objection(self, layer: str, experts: int, choices: Tensor, weights: Tensor) -> str | None:
-        """Why the engine would get this batch wrong, if it would. `choices` is on the host."""
-        lowest, highest = map(int, choices.aminmax()) if choices.numel() else (0, 0)
+    def error_for(self, layer: str, experts: int, topk_ids: Tensor, weights: Tensor) -> str | None:
+        """Say why the engine would get this routing wrong, or return None. Both tensors are [tokens, top_k]."""
+        lowest, highest = map(int, topk_ids.aminmax()) if topk_ids.numel() else (0, 0)
         if lowest < -self.below or highest >= experts + self.above:
-            is_outside = (choices < -self.below) | (choices >= experts + self.above)
-            if len(used := choices[is_outside & (weights.detach().cpu() != 0)]):
+            is_outside = (topk_ids < -self.below) | (topk_ids >= experts + self.above)
+            if len(used := topk_ids[is_outside & (weights.detach().cpu() != 0)]):
                 return (
                     f"`{layer}` has {experts} experts, but a token was routed to index {int(used[0])}, which its own "
                     "forward pass does not simply skip. Mend the router, or compute such an expert (an identity, say) "
@@ -55,29 +58,29 @@ class Routing(NamedTuple):
         return None
 
 
-class Probe:
+class _RoutingProbe:
     """Compares the two forward passes on small random batches. Use it under `torch.device("cpu")`."""
 
-    def __init__(self, ours: RoutedForward, theirs: RoutedForward, experts: int, width: int, tolerance: float) -> None:
+    def __init__(self, ours: RoutedForward, theirs: RoutedForward, experts: int, hidden: int, tolerance: float) -> None:
         self._ours, self._theirs = ours, theirs
-        self._experts, self._width, self._tolerance = experts, width, tolerance
+        self._experts, self._hidden, self._tolerance = experts, hidden, tolerance
         self._generator = torch.Generator().manual_seed(1)
 
     def agrees_on_all_weights(self) -> bool:
         weights = torch.tensor(_WEIGHTS, dtype=torch.float32)[:, : self._experts]
-        choices = torch.tensor([0, self._experts - 1])[: self._experts].repeat(len(weights), 1)
-        return self._agrees(choices, weights)
+        topk_ids = torch.tensor([0, self._experts - 1])[: self._experts].repeat(len(weights), 1)
+        return self._agrees(topk_ids, weights)
 
     def agrees_on_every_expert(self) -> bool:
-        return all(self._agrees(choices) for choices in self._pairs(self._experts).split(32))
+        return all(self._agrees(topk_ids) for topk_ids in self._pairs(self._experts).split(32))
 
     def agrees_on_gradients(self) -> bool:
-        """Of the tokens and of the routing weights. Values alone do not show a `detach`."""
+        """Compare the gradients of the tokens and of the routing weights. Values alone do not show a `detach`."""
         with torch.enable_grad():
-            tokens, choices, weights = self._batch(self._pairs(4))
+            tokens, topk_ids, weights = self._batch(self._pairs(4))
             inputs, grads = [tokens.requires_grad_(), weights.requires_grad_()], []
             for forward in (self._ours, self._theirs):
-                if not (outputs := forward(tokens.clone(), choices, weights.clone())).requires_grad:
+                if not (outputs := forward(tokens.clone(), topk_ids, weights.clone())).requires_grad:
                     return False
                 try:
                     grads.append(torch.autograd.grad(outputs, inputs, tokens.detach(), materialize_grads=True))
@@ -86,6 +89,7 @@ class Probe:
         return all(self._are_close(*pair) for pair in zip(*grads, strict=True))
 
     def routing(self) -> Routing:
+        """Find out which indices outside the experts the module skips, and whether it takes negative weights."""
         last = self._experts - 1
         return Routing(
             self._skipped(-1, -2, -100),
@@ -98,9 +102,9 @@ class Probe:
             return 0
         return math.inf if all(self._runs_and_agrees(torch.tensor([[0, index]])) for index in further) else 1
 
-    def _runs_and_agrees(self, choices: Tensor, sign: int = 1) -> bool:
+    def _runs_and_agrees(self, topk_ids: Tensor, sign: int = 1) -> bool:
         try:
-            return self._agrees(choices, sign * self._batch(choices)[2])
+            return self._agrees(topk_ids, sign * self._batch(topk_ids)[2])
         except Exception:  # the module's own refusal
             return False
 
@@ -108,39 +112,37 @@ class Probe:
         first = torch.arange(count) % self._experts
         return torch.stack([first, (first + 1) % self._experts], 1)[:, : self._experts]
 
-    def _batch(self, choices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = torch.randn(len(choices), self._width, generator=self._generator, dtype=torch.float32)
-        weights = torch.rand(choices.shape, generator=self._generator, dtype=torch.float32) + 0.5
-        return tokens * 2 / self._width**0.5, choices, weights
+    def _batch(self, topk_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = torch.randn(len(topk_ids), self._hidden, generator=self._generator, dtype=torch.float32)
+        weights = torch.rand(topk_ids.shape, generator=self._generator, dtype=torch.float32) + 0.5
+        return tokens * 2 / self._hidden**0.5, topk_ids, weights
 
-    def _agrees(self, choices: Tensor, weights: Tensor | None = None) -> bool:
-        tokens, _, usual = self._batch(choices)
+    def _agrees(self, topk_ids: Tensor, weights: Tensor | None = None) -> bool:
+        tokens, _, usual = self._batch(topk_ids)
         weights = usual if weights is None else weights
         sizes = weights.abs().amax(1, keepdim=True).clamp(min=1e-30)
-        ours, theirs = (forward(tokens.clone(), choices, weights.clone()) for forward in (self._ours, self._theirs))
+        ours, theirs = (forward(tokens.clone(), topk_ids, weights.clone()) for forward in (self._ours, self._theirs))
         return self._are_close(ours / sizes, theirs / sizes)
 
     def _are_close(self, ours: Tensor, theirs: Tensor) -> bool:
-        """Row by row, so that one wrong token shows."""
+        """Compare row by row, so that one wrong token shows."""
         return bool((ours - theirs).norm(dim=1).max() <= self._tolerance * theirs.norm(dim=1).mean())
 
 
-DOWN = "down_proj"
-_TOKEN_SIZES = (0.5, 2.0, 8.0, 32.0)  # large enough to reach a clamp, small enough to tell activations apart
-_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2  # a GPU's kernel may multiply in TF32 or 16 bits
-_ACTIVATIONS = {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}
-
-
 class Formula(NamedTuple):
+    """How a module's experts compute, in the engine's terms."""
+
     is_transposed: bool  # weights are [experts, in, out]
     activation: str  # an attribute of the module, or one of _ACTIVATIONS
     gate_half: int | None  # the half of the first projection that is activated; None for all of it
     routing: Routing = Routing()
 
     def projection(self, weight: Weights, bias: Tensor | None) -> Projection:
+        """Turn one of the module's weights, and its bias, into a projection with a weight [experts, out, in]."""
         return Projection(weight.mT if self.is_transposed else weight, bias)
 
     def activation_of(self, module: nn.Module) -> Activation:
+        """Return the function between the two projections: the fused SwiGLU if it is that, or else the module's."""
         drop_hub_kernels(module)
         activate = _ACTIVATIONS.get(self.activation) or getattr(module, self.activation)
         half = self.gate_half
@@ -148,12 +150,14 @@ class Formula(NamedTuple):
             return swiglu
         # Copies, since the module's own function may work in place.
         if half is None:
-            return on_any_device(lambda raised: activate(raised.clone()))
-        return on_any_device(lambda raised: activate(raised.chunk(2, -1)[half].clone()) * raised.chunk(2, -1)[1 - half])
+            return on_any_device(lambda gate_up: activate(gate_up.clone()))
+        return on_any_device(
+            lambda gate_up: activate(gate_up.chunk(2, -1)[half].clone()) * gate_up.chunk(2, -1)[1 - half]
+        )
 
 
-def _is_silu(activate: Any) -> bool:
-    """By what it is, not by what it gives: a clamp may lie beyond any values that are tried."""
+def _is_silu(activate: nn.Module) -> bool:
+    """Whether this is a plain SiLU. It goes by the class, since a clamp may lie beyond any values that are tried."""
     known = (nn.SiLU, getattr(sys.modules.get("transformers.activations"), "SiLUActivation", None))
     is_stock = type(activate) in known and "forward" not in vars(activate)
     return is_stock and not (activate._forward_hooks or activate._forward_pre_hooks)
@@ -166,22 +170,20 @@ def _has_own_gate(module: nn.Module) -> bool:
 
 
 def up_name(module: nn.Module) -> str | None:
-    """The name of the first projection, if the module holds stacked experts."""
+    """Return the name of the first projection, or None if the module holds no grouped experts."""
     stacks = {name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3}
     return next((name for name in ("gate_up_proj", "up_proj") if {name, DOWN} <= stacks), None)
 
 
-def gated_activation(
-    module: Any, run: Callable[..., Tensor], tokens: Tensor, choices: Tensor, weights: Tensor
-) -> Tensor:
-    """The module's result, given `run`, which sums weighted expert outputs."""
+def run_with_post_norm(module: Any, run: RoutedForward, tokens: Tensor, topk_ids: Tensor, weights: Tensor) -> Tensor:
+    """Compute the module's result [tokens, hidden] with `run`, adding the norm after each expert if it has one."""
     if not getattr(module, "has_post_expert_norm", False):
-        return run(tokens, choices, weights)
+        return run(tokens, topk_ids, weights)
     # The norm comes before the weighting and belongs to the dense part, so each choice is run as a token of its own.
-    single = choices.reshape(-1, 1)
-    outputs = run(tokens.repeat_interleave(choices.shape[1], dim=0), single, torch.ones_like(weights).reshape(-1, 1))
+    single = topk_ids.reshape(-1, 1)
+    outputs = run(tokens.repeat_interleave(topk_ids.shape[1], dim=0), single, torch.ones_like(weights).reshape(-1, 1))
     normed = module._apply_post_expert_norm(outputs, single.flatten().clamp(max=len(module.down_proj) - 1))
-    return (normed.view(*choices.shape, tokens.shape[1]) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+    return (normed.view(*topk_ids.shape, tokens.shape[1]) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
 
 def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
@@ -211,7 +213,7 @@ def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
 
 
 def _definition(module: nn.Module) -> Callable[..., Tensor]:
-    """The module's forward pass, without what libraries add to it for a GPU's sake."""
+    """Return the module's forward pass, without what libraries add to it for a GPU's sake."""
     forward = vars(module)["_old_forward"] if marker(module, "_hf_hook") else module.forward  # under offloading
     own = type(module).forward
     if forward == MethodType(own, module) or _is_ligers(forward):
@@ -219,26 +221,26 @@ def _definition(module: nn.Module) -> Callable[..., Tensor]:
     return forward
 
 
-def _is_ligers(forward: Callable[..., Tensor]) -> bool:
+def _is_ligers(forward: RoutedForward) -> bool:
     function = getattr(forward, "__func__", None)
     is_from_liger = function is not None and str(function.__module__).startswith("liger_kernel.")
     return is_from_liger and forward.__qualname__ == "LigerExperts.forward"
 
 
-def _matching_formula(name: str, module: Any, up: str, forward: Callable[..., Tensor]) -> Formula:
-    # Random stand-ins for the weights: the real ones may be zeros, not loaded on this rank, or too coarse to compare.
-    stand_ins = {
-        Slot(part, key): _stand_in(parameter)
+def _matching_formula(name: str, module: Any, up: str, forward: RoutedForward) -> Formula:
+    # Random weights: the real ones may be zeros, not loaded on this rank, or too coarse to compare.
+    randomized = {
+        Slot(part, key): _random_like(parameter)
         for part in module.modules()
         for key, parameter in part.named_parameters(recurse=False)
     }
-    with substituted(stand_ins):
+    with substituted(randomized):
         errors, failure = _errors(module, up, forward)
         if errors and errors[best := min(errors, key=errors.__getitem__)] <= _TOLERANCE:
             return _with_routing(name, module, up, forward, best)
     if not errors and (device := gpu_device()) is not None:
         # Two experts, since a kernel may need them whole and side by side.
-        few = {slot: value[:2].contiguous() if slot.module is module else value for slot, value in stand_ins.items()}
+        few = {slot: value[:2].contiguous() if slot.module is module else value for slot, value in randomized.items()}
         with substituted(few):
             errors, failure = _errors(module, up, functools.partial(_call_on, device, few, forward))
         if errors and errors[best := min(errors, key=errors.__getitem__)] <= _GPU_TOLERANCE:
@@ -251,10 +253,10 @@ def _matching_formula(name: str, module: Any, up: str, forward: Callable[..., Te
     ) from failure
 
 
-def _with_routing(name: str, module: Any, up: str, forward: Callable[..., Tensor], formula: Formula) -> Formula:
+def _with_routing(name: str, module: Any, up: str, forward: RoutedForward, formula: Formula) -> Formula:
     """Refuse a module that is a plain weighted sum only for some routing, and note the spare indices that it skips."""
-    ours, width = _on_engine(module, up, formula)
-    probe = Probe(ours, forward, len(module.down_proj), width, _TOLERANCE)
+    ours, hidden = _on_engine(module, up, formula)
+    probe = _RoutingProbe(ours, forward, len(module.down_proj), hidden, _TOLERANCE)
 
     def agrees_in_evaluation() -> bool:
         module.eval()
@@ -278,17 +280,15 @@ def _with_routing(name: str, module: Any, up: str, forward: Callable[..., Tensor
 
 
 def _on_engine(module: Any, up: str, formula: Formula) -> tuple[Callable[..., Tensor], int]:
-    """The forward pass by this formula, and the width of the tokens that it takes."""
+    """Return the engine's forward pass by this formula, and the width of the tokens that it takes."""
     first, second = (
         formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
     )
     run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
-    return functools.partial(gated_activation, module, run), first.weight.shape[2]
+    return functools.partial(run_with_post_norm, module, run), first.weight.shape[2]
 
 
-def _call_on(
-    device: torch.device, weights: dict[Slot, Tensor], forward: Callable[..., Tensor], *args: Tensor
-) -> Tensor:
+def _call_on(device: torch.device, weights: dict[Slot, Tensor], forward: RoutedForward, *args: Tensor) -> Tensor:
     with (
         torch.device(device),
         torch.autocast(device.type, enabled=False),
@@ -297,8 +297,8 @@ def _call_on(
         return forward(*(tensor.to(device) for tensor in args)).cpu()
 
 
-def _errors(module: Any, up: str, forward: Callable[..., Tensor]) -> tuple[dict[Formula, float], Exception | None]:
-    """The relative error of each candidate that runs, up to the first that matches, and the last failure."""
+def _errors(module: Any, up: str, forward: RoutedForward) -> tuple[dict[Formula, float], Exception | None]:
+    """Try formulas until one matches. Returns the relative error of each that ran, and the last exception."""
     num_experts = len(module.down_proj)
     generator = torch.Generator().manual_seed(0)
     errors: dict[Formula, float] = {}
@@ -306,14 +306,14 @@ def _errors(module: Any, up: str, forward: Callable[..., Tensor]) -> tuple[dict[
     with torch.device("cpu"):
         # Many tokens for two experts show a capacity limit. Transformers' interface, which sets `has_gate`, has none.
         sizes = torch.tensor(_TOKEN_SIZES * (1 if hasattr(module, "has_gate") else 64), dtype=torch.float32)
-        choices = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
-        weights = torch.rand(choices.shape, generator=generator, dtype=torch.float32) + 0.5
+        topk_ids = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
+        weights = torch.rand(topk_ids.shape, generator=generator, dtype=torch.float32) + 0.5
         for formula in _candidates(module, up):
             try:
-                ours, width = _on_engine(module, up, formula)
-                tokens = torch.randn(len(sizes), width, generator=generator, dtype=torch.float32)
-                tokens *= sizes[:, None] / width**0.5
-                errors[formula] = _relative_error(ours(tokens, choices, weights), forward(tokens, choices, weights))
+                ours, hidden = _on_engine(module, up, formula)
+                tokens = torch.randn(len(sizes), hidden, generator=generator, dtype=torch.float32)
+                tokens *= sizes[:, None] / hidden**0.5
+                errors[formula] = _relative_error(ours(tokens, topk_ids, weights), forward(tokens, topk_ids, weights))
             except Exception as error:  # a wrong guess fails in whatever way the module's own code does
                 failure = error
             if errors.get(formula, math.inf) <= _TOLERANCE:
@@ -322,7 +322,7 @@ def _errors(module: Any, up: str, forward: Callable[..., Tensor]) -> tuple[dict[
 
 
 def _relative_error(ours: Tensor, theirs: Tensor) -> float:
-    """The largest over the sizes of token."""
+    """Return the largest relative error among the `_TOKEN_SIZES`."""
     if ours.shape != theirs.shape:
         return math.inf
     errors, sizes = (rows.unflatten(0, (-1, len(_TOKEN_SIZES))).norm(dim=(0, 2)) for rows in (ours - theirs, theirs))
@@ -339,8 +339,8 @@ def _candidates(module: nn.Module, up: str) -> Iterator[Formula]:
                 yield Formula(is_transposed, activation, gate_half)
 
 
-def _stand_in(parameter: Tensor) -> Tensor:
-    """Random fp32 values of the same shape. Experts overlap, so a layer of any size costs about one expert."""
+def _random_like(parameter: Tensor) -> Tensor:
+    """Make random fp32 values of this shape. Experts overlap in memory, so any layer costs about one expert."""
     shift, one_expert = 16, torch.empty(parameter.shape[1:], device="meta")
     size = one_expert.numel() + shift * len(parameter)
     values = torch.randn(size, generator=torch.Generator().manual_seed(size), dtype=torch.float32, device="cpu")

@@ -1,11 +1,12 @@
-"""The activation of most experts, `silu(gate) * value`, without torch's intermediate tensors.
+"""The forward and backward pass of a group of expert MLPs, on whichever device holds its tensors.
 
-The forward and backward pass of a group of experts, on whichever device holds its tensors.
+An expert computes `down(activation(gate_up(token)))`. In the shapes below, `rows` counts a group's pairs of a token and
+one of its experts, `hidden` is the model's width, and `inner` is an expert's.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,26 +17,56 @@ from accelerate_kt.kernels.grouped_gemm import gather, grouped_gemm, grouped_wgr
 from accelerate_kt.quantization.base import Weights
 from accelerate_kt.utils.host_memory import empty_beside
 
-
-def swiglu(raised: Tensor) -> Tensor:
-    """A row holds its gates, then its values."""
-    if not raised.requires_grad and bindings.takes_for_swiglu(raised):
-        return bindings.swiglu(raised)
-    gate, value = raised.chunk(2, -1)
-    return torch.nn.functional.silu(gate.contiguous()) * value
-
-
-Activation = Callable[[Tensor], Tensor]  # must leave its argument as it is
-Grads = Sequence[Tensor | None]  # for the fields of a Projection
+Activation = Callable[[Tensor], Tensor]  # from [rows, inner or 2 * inner] to [rows, inner], and not in place
 
 
 class Group(NamedTuple):
-    """Some experts' choices, sorted by expert."""
+    """Some experts, and the rows that they compute, sorted by expert."""
 
     experts: Sequence[int]
-    counts: list[int]
-    positions: Tensor  # in `choices.flatten()`
-    rows: Tensor  # of the tokens
+    counts: list[int]  # of rows, for each of `experts`
+    positions: Tensor  # [rows]: each row's place in `topk_ids.flatten()`
+    token_ids: Tensor  # [rows]: each row's token
+
+
+class GradientSink(Protocol):
+    """Takes the gradient of one stacked parameter, a group of experts at a time. No expert comes twice in a pass."""
+
+    def write_product(self, left: Rows, right: Rows, group: Group) -> None:
+        """Take `left.T @ right` over each expert's rows as its gradient. They are [rows, out] and [rows, in]."""
+
+    def write(self, experts: Sequence[int], values: Tensor) -> None:
+        """Take gradients that were computed elsewhere. `values` is [len(experts), ...], and is overwritten later."""
+
+    @property
+    def template(self) -> Tensor:
+        """A tensor of shape [any, ...] with the dtype and the memory layout that `write` takes best."""
+
+
+Sinks = Sequence[GradientSink | None]  # for the fields of one or two `Projection`s. None where no gradient is wanted.
+
+
+class StackSink:
+    """A sink that fills one tensor of the parameter's whole shape, [experts, ...], as autograd expects it."""
+
+    def __init__(self, empty: Tensor) -> None:
+        self.template, self._unwritten = empty, set(range(len(empty)))
+
+    def write_product(self, left: Rows, right: Rows, group: Group) -> None:
+        stack = self.template if self.template.ndim == 3 else self.template[:, None]  # a bias is a matrix of one row
+        grouped_wgrad(left, right, group.experts, group.counts, stack)
+        self._unwritten.difference_update(group.experts)
+
+    def write(self, experts: Sequence[int], values: Tensor) -> None:
+        for expert, gradient in zip(experts, values, strict=True):
+            self.template[expert] = gradient
+        self._unwritten.difference_update(experts)
+
+    def result(self) -> Tensor:
+        """Return the gradient. An expert without tokens gets zeros, as in stock code: other ranks wait for them."""
+        if self._unwritten:
+            self.template[sorted(self._unwritten)] = 0
+        return self.template
 
 
 class Projection(NamedTuple):
@@ -46,46 +77,129 @@ class Projection(NamedTuple):
     lora_a: Tensor | None = None  # [experts, rank, in]
     lora_b: Tensor | None = None  # [experts, out, rank], with the scaling folded in
 
-    def forward(self, inputs: Rows, group: Group, total: ScatterAdd | None = None) -> Tensor:
+    def forward(self, inputs: Rows, group: Group, into: ScatterAdd | None = None) -> Tensor:
+        """Map `inputs` [rows, in] to [rows, out]. With `into`, add that to its sums and return those."""
         terms = [(inputs, self.weight)]
         if self.lora_a is not None and self.lora_b is not None:
-            terms.append((_thin(inputs, self.lora_a, group), self.lora_b))
-        outputs = grouped_gemm(terms, group.experts, group.counts, total)
+            terms.append((_to_lora_rank(inputs, self.lora_a, group), self.lora_b))
+        outputs = grouped_gemm(terms, group.experts, group.counts, into)
         if self.bias is None:
             return outputs
         bias = _for_each_row(self.bias, group)
-        return outputs.add_(bias) if total is None else scatter_add(total, bias.to(outputs.dtype), group.counts)
+        return outputs.add_(bias) if into is None else scatter_add(into, bias.to(outputs.dtype), group.counts)
 
     def backward(
-        self, inputs: Rows, grad: Rows, group: Group, grads: Grads, scales: Tensor | None = None
+        self, inputs: Rows, grad: Rows, group: Group, sinks: Sinks, scales: Tensor | None = None
     ) -> list[tuple[Rows, Weights]]:
-        """Fills the group's part of `grads`, as if `grad` were times `scales`.
+        """Send the four fields' gradients to `sinks`, for an output gradient of `grad` [rows, out] times `scales`.
 
-        Returns the products whose sum is the inputs' gradient, without those scales.
+        Returns the terms of the grouped GEMM that gives the gradient of `inputs` [rows, in], without the scales.
         """
-        weight, bias, lora_a, lora_b = grads
-        terms, sizes, like = [(grad, self.weight.mT)], (group.experts, group.counts), source_of(grad)
-        if scales is not None and any(each is not None for each in grads):
+        weight, bias, lora_a, lora_b = sinks
+        terms, like = [(grad, self.weight.mT)], source_of(grad)
+        if scales is not None and any(sinks):
             inputs = copied(inputs) * scales.to(like.dtype)
-        if weight is not None:
-            grouped_wgrad(grad, inputs, *sizes, weight)
-        if bias is not None:
-            grouped_wgrad(
-                like.new_ones(sum(group.counts), 1) if scales is None else scales.to(like.dtype),
-                grad,
-                *sizes,
-                bias[:, None],
-            )
+        if weight:
+            weight.write_product(grad, inputs, group)
+        if bias:
+            factors = like.new_ones(sum(group.counts), 1) if scales is None else scales.to(like.dtype)
+            bias.write_product(factors, grad, group)
         if self.lora_a is not None and self.lora_b is not None:
-            terms.append((thin := _thin(grad, self.lora_b.mT, group), self.lora_a.mT))
-            if lora_a is not None:
-                grouped_wgrad(thin, inputs, *sizes, lora_a)
-            if lora_b is not None:
-                grouped_wgrad(grad, _thin(inputs, self.lora_a, group), *sizes, lora_b)
+            terms.append((grad_low_rank := _to_lora_rank(grad, self.lora_b.mT, group), self.lora_a.mT))
+            if lora_a:
+                lora_a.write_product(grad_low_rank, inputs, group)
+            if lora_b:
+                lora_b.write_product(grad, _to_lora_rank(inputs, self.lora_a, group), group)
         return terms
 
 
-def _thin(inputs: Rows, factor: Tensor, group: Group) -> Tensor:
+class ForwardPass:
+    """Adds up the experts' weighted outputs in `result` [tokens, hidden], one group after another.
+
+    `tokens` is [tokens, hidden], `topk_weights` is [tokens, top_k], and `dtype` is the one to multiply in.
+    """
+
+    def __init__(self, activation: Activation, dtype: torch.dtype, tokens: Tensor, topk_weights: Tensor) -> None:
+        self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
+        self.result = _accumulator(tokens)
+        self._topk_weights = topk_weights.flatten().to(self.result.dtype)
+
+    def add(self, group: Group, projections: Sequence[Projection]) -> Tensor:
+        """Run one group. Returns its `gate_up`, from which the backward pass can cheaply recompute the rest."""
+        up, down = projections
+        dtype, scales = self._inputs.dtype, self._topk_weights.index_select(0, group.positions)[:, None]
+        gate_up = up.forward(gather(self._inputs, group.token_ids), group).to(self._precision)
+        inner = self._activation(gate_up.to(dtype))
+        down.forward(inner.to(dtype), group, ScatterAdd(self.result, group.token_ids, scales))
+        return gate_up
+
+
+class BackwardPass:
+    """Adds up `grad_tokens` [tokens, hidden] and `grad_topk_weights` [tokens * top_k], one group after another.
+
+    `grad` [tokens, hidden] is the gradient of the forward pass's result.
+    """
+
+    def __init__(
+        self,
+        activation: Activation,
+        dtype: torch.dtype,
+        tokens_need_grad: bool,
+        tokens: Tensor,
+        topk_weights: Tensor,
+        grad: Tensor,
+    ) -> None:
+        self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
+        self._grad = grad.to(dtype).contiguous()
+        self.grad_tokens = _accumulator(tokens) if tokens_need_grad else None
+        self.grad_topk_weights = _accumulator(topk_weights.flatten())
+        self._topk_weights = topk_weights.flatten().to(self.grad_topk_weights.dtype)
+
+    def add(self, group: Group, projections: Sequence[Projection], sinks: Sinks, gate_up: Tensor | None) -> None:
+        """Run one group. `sinks` are those of `up`, then of `down`. `gate_up` is recomputed if it was not kept."""
+        (up, down), dtype, sizes = projections, self._inputs.dtype, (group.experts, group.counts)
+        inputs, grad = gather(self._inputs, group.token_ids), gather(self._grad, group.token_ids)
+        scales = self._topk_weights.index_select(0, group.positions)[:, None]
+        gate_up = up.forward(inputs, group).to(self._precision) if gate_up is None else gate_up
+        inner, backward = activated(self._activation, gate_up.to(dtype), scales)
+        grad_gate_up, grad_scales = backward(grouped_gemm(down.backward(inner, grad, group, sinks[4:], scales), *sizes))
+        if down.bias is not None:
+            grad_scales += (copied(grad) * _for_each_row(down.bias, group)).sum(1)
+        self.grad_topk_weights.index_add_(0, group.positions, grad_scales)
+        terms = up.backward(inputs, grad_gate_up, group, sinks[:4])
+        if self.grad_tokens is not None:
+            grouped_gemm(terms, *sizes, ScatterAdd(self.grad_tokens, group.token_ids))
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """Compute `silu(gate) * up` [rows, inner] from `gate_up` [rows, 2 * inner], in the fused kernel where it can."""
+    if not gate_up.requires_grad and bindings.takes_for_swiglu(gate_up):
+        return bindings.swiglu(gate_up)
+    gate, up = gate_up.chunk(2, -1)
+    return torch.nn.functional.silu(gate.contiguous()) * up
+
+
+def activated(
+    activation: Activation, gate_up: Tensor, scales: Tensor
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+    """Return `inner = activation(gate_up)` [rows, inner], and the backward function of `inner * scales`.
+
+    That function gives the gradients of `gate_up` and of `scales` [rows, 1]. Taking the routing weights' gradient here,
+    before the down projection, means that the experts' outputs need not be kept.
+    """
+    if activation is swiglu and bindings.takes_for_swiglu(gate_up):
+        return bindings.swiglu(gate_up), functools.partial(bindings.swiglu_backward, gate_up, scales)
+    with torch.enable_grad():
+        inner = activation(leaf := gate_up.detach().requires_grad_()).to(gate_up.dtype)
+
+    def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
+        grad_scales = (grad * inner).sum(1).to(scales.dtype)
+        return torch.autograd.grad(inner, leaf, grad.mul_(scales.to(grad.dtype)))[0], grad_scales
+
+    return inner.detach(), backward
+
+
+def _to_lora_rank(inputs: Rows, factor: Tensor, group: Group) -> Tensor:
     return grouped_gemm([(inputs, factor)], group.experts, group.counts)
 
 
@@ -95,71 +209,3 @@ def _for_each_row(values: Tensor, group: Group) -> Tensor:
 
 def _accumulator(like: Tensor) -> Tensor:
     return empty_beside(like, torch.promote_types(like.dtype, torch.float32)).zero_()
-
-
-def activated(
-    activation: Activation, raised: Tensor, scales: Tensor
-) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
-    """The hidden values, and a function from the gradient of `hidden * scales` to those of `raised` and `scales`.
-
-    So the routing weights' gradient is taken on the narrow side of the projection, and outputs need not be kept.
-    """
-    if activation is swiglu and bindings.takes_for_swiglu(raised):
-        return bindings.swiglu(raised), functools.partial(bindings.swiglu_backward, raised, scales)
-    with torch.enable_grad():
-        hidden = activation(before := raised.detach().requires_grad_()).to(raised.dtype)
-
-    def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
-        grad_scales = (grad * hidden).sum(1).to(scales.dtype)
-        return torch.autograd.grad(hidden, before, grad.mul_(scales.to(grad.dtype)))[0], grad_scales
-
-    return hidden.detach(), backward
-
-
-class Forward:
-    """Sums the weighted outputs of one group after another."""
-
-    def __init__(self, tokens: Tensor, weights: Tensor, activation: Activation, dtype: torch.dtype) -> None:
-        self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
-        self.result = _accumulator(tokens)
-        self._weights = weights.flatten().to(self.result.dtype)
-
-    def add(self, group: Group, up: Projection, down: Projection) -> Tensor:
-        """Returns the first projection's output. The backward pass can cheaply rebuild the rest from it."""
-        dtype, scales = self._inputs.dtype, self._weights.index_select(0, group.positions)[:, None]
-        raised = up.forward(gather(self._inputs, group.rows), group).to(self._precision)
-        hidden = self._activation(raised.to(dtype))
-        down.forward(hidden.to(dtype), group, ScatterAdd(self.result, group.rows, scales))
-        return raised
-
-
-class Backward:
-    """Sums the gradients of the tokens and of the routing weights."""
-
-    def __init__(
-        self,
-        tokens: Tensor,
-        weights: Tensor,
-        activation: Activation,
-        dtype: torch.dtype,
-        grad: Tensor,
-        for_tokens: bool,
-    ) -> None:
-        self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
-        self._grad = grad.to(dtype).contiguous()
-        self.grad_tokens = _accumulator(tokens) if for_tokens else None
-        self.grad_weights = _accumulator(weights.flatten())
-        self._weights = weights.flatten().to(self.grad_weights.dtype)
-
-    def add(self, group: Group, up: Projection, down: Projection, grads: Grads, raised: Tensor | None = None) -> None:
-        inputs, grad, dtype = gather(self._inputs, group.rows), gather(self._grad, group.rows), self._inputs.dtype
-        scales, sizes = self._weights.index_select(0, group.positions)[:, None], (group.experts, group.counts)
-        raised = up.forward(inputs, group).to(self._precision) if raised is None else raised
-        hidden, backward = activated(self._activation, raised.to(dtype), scales)
-        grad_raised, grad_scales = backward(grouped_gemm(down.backward(hidden, grad, group, grads[4:], scales), *sizes))
-        if down.bias is not None:
-            grad_scales += (copied(grad) * _for_each_row(down.bias, group)).sum(1)
-        self.grad_weights.index_add_(0, group.positions, grad_scales)
-        terms = up.backward(inputs, grad_raised, group, grads[:4])
-        if self.grad_tokens is not None:
-            grouped_gemm(terms, *sizes, ScatterAdd(self.grad_tokens, group.rows))

@@ -1,40 +1,109 @@
-"""Cutting a layer's work into groups of experts, and choosing where each group runs."""
+"""Cuts a layer's work into groups of experts, and gives each group an executor: the host, or a streamer."""
 
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from accelerate_kt.moe.ops.mlp import Group
+from accelerate_kt.kernels.precision import compute_type
+from accelerate_kt.moe.ops.mlp import Group, Projection, Sinks
+from accelerate_kt.quantization.base import Weights
 
 # On the host, a group's activations should stay in the cache, and still give every thread work.
-_VALUES_FOR_A_THREAD = 2**21
-STREAMED_WEIGHTS, STREAMED_ROWS = 2**25, 2**13  # in one group, unless a single expert has more
+_VALUES_PER_THREAD = 2**21
+STREAMED_WEIGHTS, STREAMED_ROWS = 2**25, 2**13  # the most in one streamed group, unless a single expert has more
+
+Stacks = Sequence[Weights | None]  # the fields of one or two `Projection`s
+
+
+class StagedGroup(NamedTuple):
+    """A group, its weights and its gradient sinks, all on the executor's device and numbered alike."""
+
+    group: Group
+    stacks: Stacks
+    sinks: Sinks
+
+    @property
+    def projections(self) -> list[Projection]:
+        stacks: Sequence[Any] = self.stacks
+        return [Projection(*stacks[start : start + 4]) for start in range(0, len(stacks), 4)]
+
+
+class Executor(Protocol):
+    """A place where groups run. The arithmetic is the same in all."""
+
+    device: torch.device
+    keeps_activations: bool  # for the backward pass, which otherwise recomputes them
+
+    def compute_dtype(self, precision: torch.dtype) -> torch.dtype:
+        """Return the dtype to multiply in, where stock code would use `precision`."""
+
+    def stage(
+        self, group: Group, stacks: Stacks, dtype: torch.dtype, sinks: Sinks = ()
+    ) -> AbstractContextManager[StagedGroup]:
+        """Make a group's part of the host's `stacks` available on `device`, inside a `with` block."""
+
+    def flush(self) -> None:
+        """Wait until the gradients of all groups so far have reached their sinks."""
+
+
+class HostExecutor:
+    """Runs groups on the CPU, reading the weights where they lie."""
+
+    device, keeps_activations = torch.device("cpu"), True
+
+    def compute_dtype(self, precision: torch.dtype) -> torch.dtype:
+        return compute_type(precision)
+
+    def stage(
+        self, group: Group, stacks: Stacks, dtype: torch.dtype, sinks: Sinks = ()
+    ) -> AbstractContextManager[StagedGroup]:
+        return nullcontext(StagedGroup(group, stacks, sinks))
+
+    def flush(self) -> None:
+        pass
+
+
+HOST = HostExecutor()
+
+
+class DeviceExecutor(Executor, Protocol):
+    """An executor that pays only for busy experts."""
+
+    threshold: float  # the fewest tokens that an expert must have
 
 
 class Step(NamedTuple):
+    """One group, and where it runs."""
+
     group: Group
-    is_streamed: bool
+    executor: Executor
 
 
-def schedule(choices: Tensor, experts: int, width: int, expert_size: int, threshold: float = math.inf) -> list[Step]:
-    """Experts with at least `threshold` tokens are streamed. A choice that is not held here is left out.
+def schedule(topk_ids: Tensor, up: Weights, down: Weights, streamer: DeviceExecutor | None) -> list[Step]:
+    """Sort `topk_ids` [tokens, top_k] by expert, and cut them into steps. An index outside `up` is left out.
 
-    The host's groups stand between the streamed ones, so that they run while the device is busy.
+    `up` and `down` are [experts, out, in]. The host's steps alternate with the streamed ones, so that the CPU works
+    while the device is busy.
     """
-    flat = choices.flatten()
-    held = ((flat >= 0) & (flat < experts)).nonzero().flatten()
-    chosen, order = flat[held].sort(stable=True)
-    busy, counts = chosen.unique_consecutive(return_counts=True)
-    positions = dict(zip(busy.tolist(), held[order].split(counts.tolist()), strict=True))
-    quiet = {expert: found for expert, found in positions.items() if len(found) < threshold}
-    crowded = {expert: found for expert, found in positions.items() if expert not in quiet}
-    on_host = list(_groups(quiet, choices.shape[1], torch.get_num_threads() * _VALUES_FOR_A_THREAD // width, experts))
-    streamed = list(_groups(crowded, choices.shape[1], STREAMED_ROWS, STREAMED_WEIGHTS // expert_size))
-    turns = [(index / len(streamed), Step(group, True)) for index, group in enumerate(streamed)]
-    turns += [(index / len(on_host), Step(group, False)) for index, group in enumerate(on_host)]
+    (experts, _, hidden), top_k = up.shape, topk_ids.shape[1]
+    flat = topk_ids.flatten()
+    local = ((flat >= 0) & (flat < experts)).nonzero().flatten()
+    sorted_ids, order = flat[local].sort(stable=True)
+    used, counts = sorted_ids.unique_consecutive(return_counts=True)
+    positions = dict(zip(used.tolist(), local[order].split(counts.tolist()), strict=True))
+
+    queues: list[list[Step]] = []
+    if streamer is not None:
+        busy = {expert: rows for expert, rows in positions.items() if len(rows) >= streamer.threshold}
+        positions = {expert: rows for expert, rows in positions.items() if expert not in busy}
+        most_experts = STREAMED_WEIGHTS // (up.shape[1:].numel() + down.shape[1:].numel())
+        queues.append([Step(group, streamer) for group in _groups(busy, top_k, STREAMED_ROWS, most_experts)])
+    most_rows = torch.get_num_threads() * _VALUES_PER_THREAD // hidden
+    queues.append([Step(group, HOST) for group in _groups(positions, top_k, most_rows, experts)])
+    turns = [(index / len(queue), step) for queue in queues for index, step in enumerate(queue)]
     return [step for _, step in sorted(turns, key=lambda turn: turn[0])]
 
 

@@ -1,121 +1,122 @@
-"""Copying groups of experts to a device for one use, and their gradients back.
+"""The executor that copies each group of experts to a GPU for one use, and its gradients back.
 
-A group is gathered into a page-locked buffer, crosses on a stream of its own, and is widened on the device. The host
-only queues the device's work, so it gathers the next group while that one crosses and the one before is computed.
+A group is gathered into a pinned buffer, copied on a stream of its own, and dequantized or upcast on the device. The
+host only queues the device's work, so it gathers one group while the one before is copied and a third is computed.
 """
 
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from accelerate_kt.moe.ops.mlp import Grads, Group
+from accelerate_kt.moe.ops.mlp import GradientSink, Group, Sinks, StackSink
+from accelerate_kt.moe.ops.schedule import Stacks, StagedGroup
 from accelerate_kt.quantization.base import QuantizedTensor, Weights
 
 IN_FLIGHT = 3  # groups
-_ALIGNMENT = 256
-
-
-class DeviceGroup(NamedTuple):
-    """On the device, with the group's experts numbered from 0."""
-
-    group: Group
-    stacks: list[Any]
-    grads: Grads
-
-
-class _Slot:
-    """A host buffer, and what the device may still be doing with it."""
-
-    def __init__(self) -> None:
-        self._buffer, self._used = torch.empty(0, dtype=torch.uint8, device="cpu"), 0
-        self.done: Any = None  # an event
-        self.in_use: list[Any] = []  # freed earlier, their memory could go to the next copy while it is still read
-        self.returning: list[tuple[Tensor, Tensor, Sequence[int]]] = []  # from, to, for which experts
-
-    def finish(self) -> None:
-        if self.done is not None:
-            self.done.synchronize()
-        for arrived, grad, experts in self.returning:
-            for values, expert in zip(arrived, experts, strict=True):
-                grad[expert] = values
-        self.done, self.in_use, self.returning, self._used = None, [], [], 0
-
-    def room(self, like: Tensor, count: int) -> Tensor:
-        """For `count` entries of `like`, laid out as those are."""
-        if like.ndim == 3 and like.stride(1) == 1 != like.stride(2):
-            return self.room(like.mT, count).mT
-        shape = count, *like.shape[1:]
-        size = math.prod(shape) * like.itemsize
-        start, self._used = self._used, self._used + -(-size // _ALIGNMENT) * _ALIGNMENT
-        if self._used > len(self._buffer):  # earlier views keep the old one alive
-            with torch.inference_mode(False):
-                length = 1 << self._used.bit_length()  # torch locks a power of two anyway
-                self._buffer = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True)
-        return self._buffer[start : start + size].view(like.dtype).view(shape)
+_ALIGNMENT = 256  # bytes
 
 
 class Streamer:
-    """One for a model. Experts with at least `threshold` tokens are computed on `device`."""
+    """Runs a model's experts that have at least `threshold` tokens on `device`."""
+
+    keeps_activations = False  # recomputing costs the device little, and it is short of memory
 
     def __init__(self, device: torch.device, threshold: float = 0) -> None:
         self.device, self.threshold = device, threshold
-        self.is_measured = False  # whether the threshold was, so that a checkpoint's may replace it
+        self.is_measured = False  # a measured threshold gives way to a checkpoint's, and one that the user set does not
         self._backend = torch.get_device_module(device)
-        self._stream = self._backend.Stream(device)
-        self._slots = deque(_Slot() for _ in range(IN_FLIGHT))
+        self._copy_stream = self._backend.Stream(device)
+        self._buffers = deque(_StagingBuffer() for _ in range(IN_FLIGHT))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[torch.device, float]]:
         return type(self), (self.device, self.threshold)
 
-    @contextmanager
-    def crossing(
-        self, group: Group, stacks: Sequence[Weights | None], dtype: torch.dtype, grads: Grads = ()
-    ) -> Iterator[DeviceGroup]:
-        """The group's part of `stacks`, widened to `dtype`. Its part of `grads` is whole after `collect_grads`."""
-        self._slots.rotate(-1)
-        slot, count = self._slots[0], len(group.experts)
-        slot.finish()
-        computing = self._backend.current_stream(self.device)
+    def compute_dtype(self, precision: torch.dtype) -> torch.dtype:
+        return precision
 
-        def cross(source: Tensor, entries: Sequence[int] = group.experts) -> Tensor:
-            room = slot.room(source, len(entries))
-            for place, entry in zip(room, entries, strict=True):
+    @contextmanager
+    def stage(self, group: Group, stacks: Stacks, dtype: torch.dtype, sinks: Sinks = ()) -> Iterator[StagedGroup]:
+        """Copy the group's part of `stacks` to the device, as `dtype`, with its experts numbered from 0.
+
+        The gradients that the block computes reach `sinks` by the next `flush`.
+        """
+        self._buffers.rotate(-1)
+        buffer, count = self._buffers[0], len(group.experts)
+        buffer.finish()
+        compute_stream = self._backend.current_stream(self.device)
+
+        def upload(source: Tensor, entries: Sequence[int] = group.experts) -> Tensor:
+            pinned = buffer.allocate(source, len(entries))
+            for place, entry in zip(pinned, entries, strict=True):
                 place.copy_(source[entry])
-            with self._backend.stream(self._stream):
-                slot.in_use.append(torch.empty_like(room, device=self.device).copy_(room, non_blocking=True))
-            return slot.in_use[-1]
+            with self._backend.stream(self._copy_stream):
+                buffer.uploads.append(torch.empty_like(pinned, device=self.device).copy_(pinned, non_blocking=True))
+            return buffer.uploads[-1]
 
         try:
-            positions, rows = (cross(indices[None], [0])[0] for indices in (group.positions, group.rows))
-            arrived = [s.map(cross) if isinstance(s, QuantizedTensor) else s if s is None else cross(s) for s in stacks]
+            positions, token_ids = (upload(indices[None], [0])[0] for indices in (group.positions, group.token_ids))
+            arrived = [
+                s.map(upload) if isinstance(s, QuantizedTensor) else s if s is None else upload(s) for s in stacks
+            ]
         finally:
-            computing.wait_stream(self._stream)
-            slot.done = computing.record_event()
-        rooms = [None if grad is None else slot.room(grad, count) for grad in grads]
-        there = DeviceGroup(
-            Group(range(count), group.counts, positions, rows),
-            [_widened(stack, dtype) for stack in arrived],
-            [None if room is None else torch.empty_like(room, device=self.device) for room in rooms],
+            compute_stream.wait_stream(self._copy_stream)
+            buffer.done = compute_stream.record_event()
+        landings = {sink: buffer.allocate(sink.template, count) for sink in sinks if sink}
+        on_device = {sink: StackSink(torch.empty_like(pinned, device=self.device)) for sink, pinned in landings.items()}
+        staged = StagedGroup(
+            Group(range(count), group.counts, positions, token_ids),
+            [_upcast(stack, dtype) for stack in arrived],
+            [sink and on_device[sink] for sink in sinks],
         )
         try:
-            yield there
-            for room, computed, grad in zip(rooms, there.grads, grads, strict=True):
-                if room is not None and computed is not None and grad is not None:
-                    room.copy_(computed, non_blocking=True)
-                    slot.returning.append((room, grad, group.experts))
+            yield staged
+            for sink, pinned in landings.items():
+                buffer.downloads.append(
+                    (sink, group.experts, pinned.copy_(on_device[sink].result(), non_blocking=True))
+                )
         finally:
-            slot.done = computing.record_event()
+            buffer.done = compute_stream.record_event()
 
-    def collect_grads(self) -> None:
-        for slot in self._slots:
-            if slot.returning:
-                slot.finish()
+    def flush(self) -> None:
+        for buffer in self._buffers:
+            if buffer.downloads:
+                buffer.finish()
 
 
-def _widened(stack: Weights | None, dtype: torch.dtype) -> Tensor | None:
+class _StagingBuffer:
+    """Pinned host memory for one group, and what the device may still be doing with it."""
+
+    def __init__(self) -> None:
+        self._bytes, self._used = torch.empty(0, dtype=torch.uint8, device="cpu"), 0
+        self.done: torch.Event | None = None
+        self.uploads: list[Tensor] = []  # freed earlier, their memory could go to the next copy while it is still read
+        self.downloads: list[tuple[GradientSink, Sequence[int], Tensor]] = []  # for which experts, and the values
+
+    def finish(self) -> None:
+        """Wait for the device, hand the gradients that have arrived to their sinks, and make the memory reusable."""
+        if self.done is not None:
+            self.done.synchronize()
+        for sink, experts, values in self.downloads:
+            sink.write(experts, values)
+        self.done, self.uploads, self.downloads, self._used = None, [], [], 0
+
+    def allocate(self, like: Tensor, count: int) -> Tensor:
+        """Return a pinned tensor of shape [count, *like.shape[1:]], with the dtype and memory layout of `like`."""
+        if like.ndim == 3 and like.stride(1) == 1 != like.stride(2):
+            return self.allocate(like.mT, count).mT
+        shape = count, *like.shape[1:]
+        size = math.prod(shape) * like.itemsize
+        start, self._used = self._used, self._used + -(-size // _ALIGNMENT) * _ALIGNMENT
+        if self._used > len(self._bytes):  # earlier views keep the old one alive
+            with torch.inference_mode(False):
+                length = 1 << self._used.bit_length()  # torch pins a power of two anyway
+                self._bytes = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return self._bytes[start : start + size].view(like.dtype).view(shape)
+
+
+def _upcast(stack: Weights | None, dtype: torch.dtype) -> Tensor | None:
     return stack.decoded(dtype) if isinstance(stack, QuantizedTensor) else stack if stack is None else stack.to(dtype)

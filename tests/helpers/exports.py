@@ -106,7 +106,7 @@ def edit_tensors(path, change):
     save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
 
 
-class Listed(nn.ModuleList):
+class ExpertList(nn.ModuleList):
     """A stock model's experts as remote code has them: a module for each, named as in the files."""
 
     def __init__(self, stacked):
@@ -121,8 +121,8 @@ class Listed(nn.ModuleList):
         return (each[torch.arange(len(x))[:, None], index] * weights[..., None]).sum(1)
 
 
-def with_listed_experts(model):
+def with_module_list_experts(model):
     for layer in model.model.layers:
-        layer.mlp.experts = Listed(layer.mlp.experts)
+        layer.mlp.experts = ExpertList(layer.mlp.experts)
     model.config.model_type = "remote_moe"  # or PEFT would take the experts for stacked ones
     return model

@@ -1,22 +1,34 @@
-"""The experts' LoRA as kt-kernel saves it, in a file of its own beside PEFT's."""
+"""Reading the experts' LoRA as kt-kernel saves it, in a file of its own beside PEFT's."""
 
+import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
 
-from accelerate_kt.cli.export.files import mapped, read_json
-from accelerate_kt.cli.export.lora import Lora
 from accelerate_kt.utils.log import announce
 
 FUSED = "fused_expert_lora.safetensors"
 _MANIFEST = "kt_adapter_manifest.json"
-_NAMES = [f"{role}_lora_{factor}" for role in ("gate", "up", "down") for factor in "ab"]
+_NAMES = [f"{projection}_lora_{factor}" for projection in ("gate", "up", "down") for factor in "ab"]
+_T = TypeVar("_T")
 
 
-def refuse_what_is_not_read(folder: Path) -> None:
+class Factors(NamedTuple):
+    """The LoRA of one projection of all of a layer's experts."""
+
+    a: Tensor  # [experts, rank, in]
+    b: Tensor  # [experts, out, rank]
+    scale: float
+
+
+def require_exportable(folder: Path) -> None:
+    """Refuse a folder of kt-kernel's from which an export would miss what the experts learned."""
     if (folder / "kt_full_experts.index.json").exists():
         raise ValueError(
             f"{folder} has experts that kt-kernel trained in full, in kt_full_experts.index.json, and those cannot be "
@@ -26,36 +38,41 @@ def refuse_what_is_not_read(folder: Path) -> None:
         raise ValueError(f"{folder} has {_MANIFEST}, but not {FUSED} with the experts' LoRA. Restore that file.")
 
 
-def fused_loras(folder: Path, config: dict[str, Any]) -> dict[int, tuple[Lora, Lora, Lora]]:
-    """Gate, up and down, by layer."""
+def read_fused_lora(folder: Path, peft_config: dict[str, Any]) -> dict[int, list[Factors]]:
+    """Read the factors of the gate, up and down projections by layer number. Empty if the folder has no such file."""
     if not (path := folder / FUSED).exists():
         return {}
-    layers: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, stored in mapped(path).items():
+    layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in _read(path, load_file).items():
         found = re.fullmatch(r"layers\.(\d+)\.experts\.(\w+)", key)
-        if found is None or found[2] not in _NAMES or len(stored.shape) != 3:
+        if found is None or found[2] not in _NAMES or tensor.ndim != 3:
             raise ValueError(f"{path} has `{key}`, which is no factor of the experts' LoRA. Use kt-kernel's own file.")
-        layers[int(found[1])][found[2]] = stored.read()
-    rank, alpha = _rank_and_alpha(folder, config)
-    loras = {}
-    for number, factors in layers.items():
-        if absent := [name for name in _NAMES if name not in factors]:
+        layers[int(found[1])][found[2]] = tensor
+    rank, alpha = _rank_and_alpha(folder, peft_config)
+    factors = {}
+    for number, tensors in layers.items():
+        if absent := [name for name in _NAMES if name not in tensors]:
             raise ValueError(f"{path} lacks `layers.{number}.experts.{absent[0]}`. Restore it from a good copy.")
-        gate, up, down = (
-            Lora(factors[a], factors[b], alpha / rank) for a, b in zip(_NAMES[::2], _NAMES[1::2], strict=True)
-        )
-        if any(lora.rank != rank or lora.a.shape[1] != rank for lora in (gate, up, down)):
+        pairs = [(tensors[a], tensors[b]) for a, b in zip(_NAMES[::2], _NAMES[1::2], strict=True)]
+        if any(a.shape[1] != rank or b.shape[2] != rank for a, b in pairs):
             raise ValueError(f"{path} does not have the rank {rank} that its folder gives. Restore its {_MANIFEST}.")
-        loras[number] = gate, up, down
-    return loras
+        factors[number] = [Factors(a, b, alpha / rank) for a, b in pairs]
+    return factors
 
 
-def _rank_and_alpha(folder: Path, config: dict[str, Any]) -> tuple[int, float]:
-    """kt-kernel has its own, and ignores PEFT's patterns and rsLoRA."""
+def _rank_and_alpha(folder: Path, peft_config: dict[str, Any]) -> tuple[int, float]:
+    """Read the rank and alpha from kt-kernel's manifest. kt-kernel ignores PEFT's patterns and rsLoRA."""
     if not (folder / _MANIFEST).exists():
         announce(f"{folder} has no {_MANIFEST}, so the experts are taken to have PEFT's `r` and `lora_alpha`.")
-        return config["r"], config["lora_alpha"]
-    match read_json(folder / _MANIFEST):
+        return peft_config["r"], peft_config["lora_alpha"]
+    match _read(folder / _MANIFEST, lambda path: json.loads(path.read_bytes())):
         case {"version": 1, "status": "ready", "lora": {"rank": int(rank), "alpha": int(alpha) | float(alpha)}}:
             return rank, alpha
     raise ValueError(f"{folder / _MANIFEST} is not a finished manifest of version 1. Export another checkpoint.")
+
+
+def _read(path: Path, load: Callable[[Path], _T]) -> _T:
+    try:
+        return load(path)
+    except (SafetensorError, OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {str(error).rstrip('.')}. Restore it from a good copy.") from error

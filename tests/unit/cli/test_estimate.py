@@ -15,12 +15,10 @@ from peft import LoraConfig, get_peft_model
 import _accelerate_kt_command
 import accelerate_kt
 from accelerate_kt.cli.estimate.command import main
-from accelerate_kt.cli.estimate.machine import Machine
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Job, estimate
-from accelerate_kt.cli.estimate.report import report
-from accelerate_kt.cli.estimate.shape import Weights, shape_of
-from accelerate_kt.cli.estimate.source import build as build_on_meta
-from accelerate_kt.cli.estimate.source import read_config
+from accelerate_kt.cli.estimate.report import Machine, report
+from accelerate_kt.cli.estimate.shape import Weights, read_config, shape_of
+from accelerate_kt.cli.estimate.shape import build as build_on_meta
 from helpers.loading import load_and_prepare, save_checkpoint
 from helpers.models import build, transformers_config
 from helpers.training import make_accelerator
@@ -61,15 +59,17 @@ def test_uneven_shares_are_those_of_real_ranks(ranks):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "form"),
+    ("kind", "method", "weight_format"),
     [("granite", None, None), ("granite", None, "int4"), ("qwen", "fp8", None), ("gpt_oss", "mxfp4", "bf16")],
 )
-def test_a_loaded_format_takes_what_the_engine_says(tmp_path, kind, method, form):
+def test_a_loaded_format_takes_what_the_engine_says(tmp_path, kind, method, weight_format):
     folder = save_checkpoint(tmp_path, kind, method)
     needs = estimate(
-        shape_of(build_on_meta(read_config(str(folder)))), Job("frozen", "fp32", kt_expert_weight_format=form), False
+        shape_of(build_on_meta(read_config(str(folder)))),
+        Job("frozen", "fp32", kt_expert_weight_format=weight_format),
+        False,
     )
-    _, model, _ = load_and_prepare(folder, kind, "frozen", form)
+    _, model, _ = load_and_prepare(folder, kind, "frozen", weight_format)
     assert needs.host["Experts"] == pytest.approx(accelerate_kt.describe(model).host_bytes, rel=0.025)  # biases
 
 

@@ -97,11 +97,13 @@ def test_a_served_adapter_has_the_servers_names_and_the_trained_update(tmp_path,
     assert_same_logits(served(base, output), model)
 
 
-@pytest.mark.parametrize("kind", ["listed", "qwen", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["module_list", "qwen", "gpt_oss"])
 def test_experts_without_lora_get_zeros(tmp_path, kind):
-    base = save_base(tmp_path / "base", kind.replace("listed", "qwen"))
-    if kind == "listed":
-        model = with_adapter(exports.with_listed_experts(load(base)), target_modules=r".*1\.mlp\.experts\.1\d\.up_proj")
+    base = save_base(tmp_path / "base", kind.replace("module_list", "qwen"))
+    if kind == "module_list":
+        model = with_adapter(
+            exports.with_module_list_experts(load(base)), target_modules=r".*1\.mlp\.experts\.1\d\.up_proj"
+        )
     else:
         model = with_adapter(load(base), target_parameters=["layers.1.mlp.experts.gate_up_proj"])
     output = export(saved(model, tmp_path / "adapter"), tmp_path / "output", "--to", "vllm")
@@ -178,7 +180,7 @@ def test_the_earlier_stacks_adapter_needs_no_manifest_and_no_model_class(tmp_pat
     for folder in (base, merged):
         edit_json(folder / "config.json", model_type="qwen2_moe")
     assert_same_logits(load(merged), model)
-    assert_same_logits(PeftModel.from_pretrained(exports.with_listed_experts(load(base)), adapter), model)
+    assert_same_logits(PeftModel.from_pretrained(exports.with_module_list_experts(load(base)), adapter), model)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from accelerate_kt.cli.export.command import main
-from accelerate_kt.cli.export.output import drafting
+from accelerate_kt.cli.export.files import drafting
 from helpers import formats
 from helpers.exports import (
     edit_json,

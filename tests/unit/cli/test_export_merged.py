@@ -79,9 +79,11 @@ def test_tied_embeddings_part_only_if_they_differ(tmp_path, settings, stays_tied
 
 
 @pytest.mark.parametrize("is_remote_code", [False, True])
-def test_lora_on_listed_experts_merges(tmp_path, is_remote_code):
+def test_lora_on_module_list_experts_merges(tmp_path, is_remote_code):
     base = save_base(tmp_path / "base", "qwen")
-    model = with_adapter(exports.with_listed_experts(load(base)), target_modules=["gate_proj", "down_proj", "v_proj"])
+    model = with_adapter(
+        exports.with_module_list_experts(load(base)), target_modules=["gate_proj", "down_proj", "v_proj"]
+    )
     adapter = saved(model, tmp_path / "adapter")
     if is_remote_code:
         edit_json(base / "config.json", model_type="remote_moe", auto_map={"AutoConfig": "remote.Config"})

@@ -1,15 +1,13 @@
-"""Says how much host and GPU memory a job with host experts needs, and which choices fit this machine."""
+"""Say how much host and GPU memory a job with host experts needs, and which choices fit this machine."""
 
 import argparse
 import importlib.util
 import sys
 from typing import Any
 
-from accelerate_kt.cli.estimate.machine import this_machine
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Job
-from accelerate_kt.cli.estimate.report import report
-from accelerate_kt.cli.estimate.shape import shape_of
-from accelerate_kt.cli.estimate.source import build, read_config
+from accelerate_kt.cli.estimate.report import report, this_machine
+from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
 from accelerate_kt.config.values import ACTIVATION_POLICY, Kind, whole_number
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.requirements import Feature
@@ -30,7 +28,7 @@ def _checked(kind: Kind, text: str) -> Any:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _count(text: str) -> Any:
+def _count(text: str) -> int:
     return _checked(whole_number(1), text)
 
 
@@ -85,6 +83,7 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
 
 
 def main(arguments: list[str]) -> int:
+    """Run `accelerate-kt estimate`, and return its exit status."""
     options = _parse(arguments)
     name = options.pop("model")
     try:

@@ -1,14 +1,18 @@
-"""The text that `accelerate-kt estimate` prints."""
+"""Comparing an estimate with this machine, in the tables that `accelerate-kt estimate` prints."""
 
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from accelerate_kt.cli.estimate.machine import Machine
+import torch
+
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Estimate, Job, estimate
 from accelerate_kt.cli.estimate.shape import Shape
+from accelerate_kt.fsdp2.cpu import lacks_accelerator
 from accelerate_kt.moe.weights.states import format_name
 from accelerate_kt.quantization.registry import ENCODABLE
+from accelerate_kt.utils.limits import host_memory
 
 _COLUMNS = ("Host", "Each GPU", "Host, no GPU")
 _PARTS = ("Experts", "Other weights", "Gradients and AdamW", "Activations", "Streaming", "Python and libraries")
@@ -18,7 +22,36 @@ _UNCOUNTED = (
 )
 
 
+@dataclass(frozen=True)
+class Machine:
+    """A machine's bytes of host memory, and those of each of its GPUs."""
+
+    host: float
+    gpus: tuple[int, ...]
+
+    def shortfall(self, job: Job, needs: Estimate) -> str | None:
+        """Return why the job does not fit this machine, or None if it does."""
+        if 0 < len(self.gpus) < job.local_ranks:
+            return f"needs {job.local_ranks} GPUs"
+        lacks = {
+            "host": needs.host_needed > self.host,
+            "GPU": any(needs.gpu_needed > size for size in self.gpus[: job.local_ranks]),
+        }
+        short = " and ".join(name for name, is_short in lacks.items() if is_short)
+        return f"too little {short} memory" if short else None
+
+
+def this_machine() -> Machine:
+    """Measure the memory that this process may use."""
+    host = host_memory()
+    if lacks_accelerator():
+        return Machine(host, ())
+    backend = torch.get_device_module()
+    return Machine(host, tuple(backend.get_device_properties(i).total_memory for i in range(backend.device_count())))
+
+
 def report(name: str, shape: Shape, job: Job, machine: Machine) -> str:
+    """Return the text that `accelerate-kt estimate` prints."""
     experts = sum(layer.weights.count for layer in shape.experts)
     gpus = f"GPUs of {', '.join(map(_gb, machine.gpus))}" if machine.gpus else "no GPU"
     here = estimate(shape, job, bool(machine.gpus))
@@ -27,9 +60,9 @@ def report(name: str, shape: Shape, job: Job, machine: Machine) -> str:
         f"{name}: {experts / 1e9:,.2f}B weights in {len(shape.experts)} layers of experts, and "
         f"{shape.dense.count / 1e9:,.2f}B others.\nThis machine: {_gb(machine.host)} of host memory, and {gpus}.",
         " ".join(["For", *_flags(job)]) + ":",
-        _parts(shape, job),
+        _breakdown_table(shape, job),
         f"This job {f'does not fit: {shortfall}' if shortfall else 'fits'}.",
-        _choices(shape, job, machine),
+        _alternatives_table(shape, job, machine),
         *(() if shape.has_fused_attention else (_UNCOUNTED,)),
     )
     return "\n\n".join(paragraphs)
@@ -40,42 +73,44 @@ def _flags(job: Job) -> list[str]:
     return [f"--{name}" if value is True else f"--{name} {value}" for name, value in values if value]
 
 
-def _parts(shape: Shape, job: Job) -> str:
-    split, alone = estimate(shape, job, has_gpu=True), estimate(shape, job, has_gpu=False)
-    rows = [(name, split.host.get(name), split.gpu.get(name), alone.host.get(name)) for name in _PARTS]
+def _breakdown_table(shape: Shape, job: Job) -> str:
+    """Tabulate what the job's memory is used for, with and without a GPU."""
+    with_gpu, without_gpu = estimate(shape, job, has_gpu=True), estimate(shape, job, has_gpu=False)
+    rows = [(name, with_gpu.host.get(name), with_gpu.gpu.get(name), without_gpu.host.get(name)) for name in _PARTS]
     rows = [row for row in rows if any(size is not None for size in row[1:])]
     rows += [
-        ("Peak in training", split.training, split.gpu_needed, alone.training),
-        ("Peak in loading", split.loading, None, alone.loading),
-        ("Needed", *_needs(split, alone)),
+        ("Peak in training", with_gpu.training, with_gpu.gpu_needed, without_gpu.training),
+        ("Peak in loading", with_gpu.loading, None, without_gpu.loading),
+        ("Needed", *_needs(with_gpu, without_gpu)),
     ]
     return _table([("", *_COLUMNS), *((name, *map(_gb, sizes)) for name, *sizes in rows)], numbers=range(1, 4))
 
 
-def _choices(shape: Shape, job: Job, machine: Machine) -> str:
-    # fp16 takes about what bf16 does, so it is listed only for those who use it.
+def _alternatives_table(shape: Shape, job: Job, machine: Machine) -> str:
+    """Tabulate the memory for other modes, dtypes and expert formats, and whether each fits the machine."""
+    # fp16 takes about what bf16 does, so it is shown only for those who use it.
     dtypes = [name for name in DTYPES if name != ("bf16" if job.dtype == "fp16" else "fp16")]
     rows: list[Sequence[str]] = [("Mode", "Dtype", "Checkpointing", "Experts", *_COLUMNS, "Fits here")]
     for mode, dtype, checkpointing in itertools.product(MODES, dtypes, (False, True)):
         base = dataclasses.replace(job, mode=mode, dtype=dtype, gradient_checkpointing=checkpointing)
-        # Narrowing goes with the job's own type, to keep the table short.
+        # Quantized formats are shown for the job's own dtype only, to keep the table short.
         formats = (
             [None, *ENCODABLE, job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
         )
         others = [dataclasses.replace(base, kt_expert_weight_format=name) for name in formats]
         by_name = (
-            {"fp32": base} if mode == "full" else {format_name(other.expert_form(shape)): other for other in others}
+            {"fp32": base} if mode == "full" else {format_name(other.expert_format(shape)): other for other in others}
         )
         for name, other in by_name.items():
-            split, alone = estimate(shape, other, has_gpu=True), estimate(shape, other, has_gpu=False)
-            shortfall = machine.shortfall(other, split if machine.gpus else alone)
-            sizes, verdict = map(_gb, _needs(split, alone)), f"no: {shortfall}" if shortfall else "yes"
+            with_gpu, without_gpu = estimate(shape, other, has_gpu=True), estimate(shape, other, has_gpu=False)
+            shortfall = machine.shortfall(other, with_gpu if machine.gpus else without_gpu)
+            sizes, verdict = map(_gb, _needs(with_gpu, without_gpu)), f"no: {shortfall}" if shortfall else "yes"
             rows.append((mode, dtype, "on" if checkpointing else "off", name, *sizes, verdict))
     return _table(rows, numbers=range(4, 7))
 
 
-def _needs(split: Estimate, alone: Estimate) -> tuple[float, float, float]:
-    return split.host_needed, split.gpu_needed, alone.host_needed
+def _needs(with_gpu: Estimate, without_gpu: Estimate) -> tuple[float, float, float]:
+    return with_gpu.host_needed, with_gpu.gpu_needed, without_gpu.host_needed
 
 
 def _gb(size: float | None) -> str:

@@ -1,22 +1,28 @@
-"""The sizes of a model that decide its memory, counted in values, not bytes."""
+"""Measuring a model from its configuration alone. No weights are read."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from accelerate_kt.loading.hub import config_file, config_in, meta_models
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.find import find_layers
 from accelerate_kt.quantization.base import Format
 from accelerate_kt.quantization.registry import format_of, quantization_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _TOP_K = ("top_k", "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
 @dataclass(frozen=True)
 class Weights:
+    """The number of values in a set of parameters."""
+
     count: int
     largest: int  # in one tensor
     lora: int  # in adapters of rank 1
@@ -24,29 +30,33 @@ class Weights:
 
 @dataclass(frozen=True)
 class Experts:
+    """The routed experts of one transformer layer."""
+
     count: int
-    chosen: int  # for each token
+    top_k: int
     weights: Weights
-    raised: int  # the width of one expert's first projection, whose output the engine keeps
+    gate_up_size: int  # of one expert. That projection's output is saved for the backward pass.
 
 
 @dataclass(frozen=True)
 class Block:
-    """One transformer layer. The widths are what its backward pass needs of each token."""
+    """One transformer layer. `outputs`, `inputs` and `normed` count the values that it saves for each token."""
 
     weights: int  # without its experts
     outputs: int  # of linear layers: what attention and activation functions keep
     inputs: int  # of linear layers, kept only if they train
-    normed: int
+    normed: int  # inputs of norms
     experts: Experts | None
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model that decide its memory, counted in values, not bytes."""
+
     blocks: Sequence[Block]
     dense: Weights
-    width: int
-    vocabulary: int
+    hidden_size: int
+    vocab_size: int
     saved_as: torch.dtype
     quantized_as: Format | None
     has_fused_attention: bool  # the only kind whose activations follow from the widths
@@ -56,7 +66,21 @@ class Shape:
         return [block.experts for block in self.blocks if block.experts]
 
 
-def shape_of(model: Any) -> Shape:
+def read_config(model: str) -> "PreTrainedConfig":
+    """Read a model's `config.json`, given the file, its folder or a name on the Hub."""
+    return config_in(config_file(model))
+
+
+def build(config: "PreTrainedConfig") -> "PreTrainedModel":
+    """Build the model on the meta device."""
+    model: Any = next(meta_models(config), None)
+    if model is None:
+        raise ValueError(f"Transformers cannot build this {config.model_type}: it is no causal language model.")
+    return model
+
+
+def shape_of(model: "PreTrainedModel") -> Shape:
+    """Measure a model, which may be on the meta device."""
     quantized_as, layers = _quantization(model.config), find_layers(model, None)
     if not layers:
         raise ValueError(f"{type(model).__name__} has no routed experts that can stay in host memory.")
@@ -71,15 +95,15 @@ def shape_of(model: Any) -> Shape:
     return Shape(
         blocks=[_block(block, layers, hosted, config) for block in blocks],
         dense=Weights(sum(dense), max(dense), sum(linear.in_features + linear.out_features for linear in linears)),
-        width=config.hidden_size,
-        vocabulary=getattr(config, "vocab_size", 0),
-        saved_as=model.config.dtype or config.dtype or torch.float32,
+        hidden_size=config.hidden_size,
+        vocab_size=getattr(config, "vocab_size", 0),
+        saved_as=next((c.dtype for c in (model.config, config) if isinstance(c.dtype, torch.dtype)), torch.float32),
         quantized_as=quantized_as,
         has_fused_attention=config._attn_implementation != "eager" and not is_recurrent,
     )
 
 
-def _quantization(config: Any) -> Format | None:
+def _quantization(config: "PreTrainedConfig") -> Format | None:
     try:
         return format_of(settings) if (settings := quantization_of(config)) else None
     except ValueError as error:
@@ -87,7 +111,7 @@ def _quantization(config: Any) -> Format | None:
 
 
 def _stack_around(layer: ExpertLayer, model: nn.Module) -> nn.ModuleList:
-    """The outermost list that holds the layer. Parts beside it, such as a vision tower, see no tokens."""
+    """Return the outermost `ModuleList` around the layer. Parts beside it, such as a vision tower, see no tokens."""
     path = layer.name.split(".")
     ancestors = (model.get_submodule(".".join(path[:end])) for end in range(1, len(path) + 1))
     return next((module for module in ancestors if isinstance(module, nn.ModuleList)), nn.ModuleList([model]))
@@ -97,7 +121,9 @@ def _linears(block: nn.Module, hosted: set[nn.Parameter]) -> list[nn.Linear]:
     return [module for module in block.modules() if isinstance(module, nn.Linear) and module.weight not in hosted]
 
 
-def _block(block: nn.Module, layers: Sequence[ExpertLayer], hosted: set[nn.Parameter], config: Any) -> Block:
+def _block(
+    block: nn.Module, layers: Sequence[ExpertLayer], hosted: set[nn.Parameter], config: "PreTrainedConfig"
+) -> Block:
     modules, linears, width = set(block.modules()), _linears(block, hosted), config.hidden_size
     own = [layer for layer in layers if layer.module in modules]
     return Block(
@@ -111,7 +137,8 @@ def _block(block: nn.Module, layers: Sequence[ExpertLayer], hosted: set[nn.Param
     )
 
 
-def _normed(block: nn.Module, config: Any) -> Iterable[int]:
+def _normed(block: nn.Module, config: "PreTrainedConfig") -> Iterable[int]:
+    """Yield how many values of a token pass through each of the block's norms."""
     for name, module in block.named_modules():
         if "Norm" in type(module).__name__:
             width = next((parameter.numel() for parameter in module.parameters()), config.hidden_size)
@@ -121,17 +148,17 @@ def _normed(block: nn.Module, config: Any) -> Iterable[int]:
             yield getattr(projection, "out_features", width)
 
 
-def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: Any) -> Experts:
+def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: "PreTrainedConfig") -> Experts:
     count = sum(layer.num_experts for layer in layers)
     slots = [slot for layer in layers for slot in layer.slots()]
     sizes = [slot.parameter.numel() for slot in slots]
     matrices = [slot for slot in slots if not slot.name.endswith("bias")]
-    top_k = (getattr(holder, name, None) for holder in (*block.modules(), config) for name in _TOP_K)
+    candidates = (getattr(holder, name, None) for holder in (*block.modules(), config) for name in _TOP_K)
     return Experts(
         count=count,
-        chosen=next((value for value in top_k if isinstance(value, int)), 1),
+        top_k=next((value for value in candidates if isinstance(value, int)), 1),
         weights=Weights(sum(sizes), max(sizes), sum(map(_lora_size, matrices))),
-        raised=sum(slot.parameter.numel() for slot in matrices if "down" not in slot.name)
+        gate_up_size=sum(slot.parameter.numel() for slot in matrices if "down" not in slot.name)
         // (count * config.hidden_size),
     )
 

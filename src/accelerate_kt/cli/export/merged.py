@@ -1,22 +1,23 @@
-"""The base with the update in it, under the base's own names, written one shard at a time."""
+"""Writing the base with the update merged in, one shard at a time, with its configuration and tokenizer."""
 
+import copy
 import functools
+import re
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 from transformers.core_model_loading import dot_natural_key
 
-from accelerate_kt.cli.export.base import sections
-from accelerate_kt.cli.export.companions import copy_companions, trained_config
-from accelerate_kt.cli.export.files import write_json
+from accelerate_kt.cli.export.base import COMPANIONS, Base, StoredModel, config_sections
+from accelerate_kt.cli.export.files import OTHER_BASE, read_json, write_json
 from accelerate_kt.cli.export.lora import Lora
-from accelerate_kt.cli.export.outline import AsStored
 from accelerate_kt.cli.export.update import Update
 from accelerate_kt.loading.files import Stored, Tensors
 from accelerate_kt.loading.layout import Layout, Part
@@ -25,33 +26,46 @@ from accelerate_kt.utils.weight_files import SAFE
 
 _LARGEST_SHARD = 2 * 10**9
 
+_TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
+_TOKENIZER = [*_TOKENIZER_SETTINGS, "tokenizer*", "vocab.*", "merges.txt"]
+_NOT_COPIED = ["*.index.json", "adapter_config.json", "kt_*.json", "trainer_state.json"]
+# These describe the files, or only the training run.
+_SETTINGS_KEPT_FROM_BASE = {
+    *("architectures", "auto_map", "dtype", "quantization_config", "tie_word_embeddings", "transformers_version"),
+    *("_name_or_path", "use_cache", "output_router_logits"),
+}
+
 
 class Change(NamedTuple):
+    """What training did to one parameter: a new value, a LoRA to add, or both."""
+
     weight: Stored | None
     lora: Lora | None
 
 
 def write_merged(update: Update, folder: Path) -> str:
-    layout, config = update.layout, trained_config(update.layout.base, update.source.folder)
+    """Write the merged model under the base's own tensor names, and return a description of it."""
+    layout, config = update.layout, _trained_config(update.layout.base, update.source.folder)
     changes = _changes(update)
     # By parameter, so that the experts which are stacked in one follow each other.
     keys = sorted(layout.base.tensors, key=lambda key: dot_natural_key([*layout.parameters_in(key), key][0]))
     tensors = {
-        key: layout.base.tensors[key]._replace(read=functools.partial(_merged, layout, key, changes)) for key in keys
+        key: layout.base.tensors[key]._replace(read=functools.partial(_read_merged, layout, key, changes))
+        for key in keys
     }
-    tensors |= _untied(update, changes, config)
+    tensors |= _untie_changed(update, changes, config)
     size = sum(stored.nbytes for stored in tensors.values())
     if size > (free := shutil.disk_usage(folder).free):
         raise ValueError(f"The merged model takes {size / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f}. Make room.")
     largest = max((f.stat().st_size for f in layout.base.folder.glob("*.safetensors")), default=_LARGEST_SHARD)
-    copy_companions(layout.base, update.source.folder, folder)
+    _copy_companions(layout.base, update.source.folder, folder)
     _write_shards(tensors, folder, min(largest, _LARGEST_SHARD))
     write_json(folder / "config.json", config)
     return f"a merged model of {tqdm.format_sizeof(size, 'B')}"
 
 
 def _changes(update: Update) -> dict[str, Change]:
-    """A file may have a tied weight under just one of its names, and that stands for the others."""
+    """Collect each parameter's change. A tied weight that was saved under one name changes its other names too."""
     first = {id(update.layout.state[name]): stored for name, stored in update.weights.items()}
     changes = {
         name: Change(
@@ -62,7 +76,8 @@ def _changes(update: Update) -> dict[str, Change]:
     return {name: change for name, change in changes.items() if change.weight or change.lora}
 
 
-def _merged(layout: Layout, key: str, changes: dict[str, Change]) -> Tensor:
+def _read_merged(layout: Layout, key: str, changes: dict[str, Change]) -> Tensor:
+    """Read one tensor of the base's files, and apply the changes of the parameters that it holds."""
     tensor = layout.base.tensors[key].read()
     if not any(name in changes for name in layout.parameters_in(key)):
         return tensor
@@ -90,14 +105,19 @@ def _is_finite(values: Tensor) -> bool:
     return not values.numel() or all(extreme.isfinite() for extreme in values.aminmax())
 
 
-def _untied(update: Update, changes: dict[str, Change], config: dict[str, Any]) -> Tensors:
-    """An adapter may change the embedding and not the head that is tied to it. Then each needs its own tensor."""
+def _untie_changed(update: Update, changes: dict[str, Change], config: dict[str, Any]) -> Tensors:
+    """Return the extra tensors for tied weights that now differ, and switch tying off in `config`.
+
+    An adapter may change the embedding and not the head that is tied to it.
+    """
     layout, added = update.layout, {}
     _refuse_unknown_ties(update)
 
     def final(name: str) -> Tensor:
         (key,) = layout.keys_of(name)
-        return _merged(layout, key, dict.fromkeys(layout.parameters_in(key), changes[name]) if name in changes else {})
+        return _read_merged(
+            layout, key, dict.fromkeys(layout.parameters_in(key), changes[name]) if name in changes else {}
+        )
 
     for names in layout.ties.values():
         if (
@@ -110,7 +130,7 @@ def _untied(update: Update, changes: dict[str, Change], config: dict[str, Any]) 
         if len(names) > 2 or layout.state[names[0]] is not model.get_input_embeddings().weight:
             raise ValueError(f"{names} are tied, and would differ. Use PEFT's `ensure_weight_tying`, or --to peft.")
         announce(f"{names} were tied, and now differ. The merged model has both.")
-        for part in sections(config):
+        for part in config_sections(config):
             part["tie_word_embeddings"] = False
         for name in (name for name in names if name not in layout.keys):
             stored = layout.base.tensors[layout.keys_of(name)[0]]
@@ -119,9 +139,12 @@ def _untied(update: Update, changes: dict[str, Change], config: dict[str, Any]) 
 
 
 def _refuse_unknown_ties(update: Update) -> None:
-    """Without the model's class, the only sign of a tied head is that the files have no tensor for it."""
-    if isinstance(update.layout.model, AsStored):
-        vocabulary = sections(update.layout.base.config)[-1].get("vocab_size")
+    """Refuse to merge into an embedding that may be tied to the head, when the model's class is unknown.
+
+    The only sign of a tied head is then that the files have no tensor for it.
+    """
+    if isinstance(update.layout.model, StoredModel):
+        vocabulary = config_sections(update.layout.base.config)[-1].get("vocab_size")
         tables = [name for name, value in update.layout.state.items() if value.ndim == 2 and len(value) == vocabulary]
         if len(tables) == 1 and tables[0] in {*update.loras, *update.copies}:
             raise ValueError(f"Merging into `{tables[0]}` would also change a head that is tied to it. Use --to peft.")
@@ -143,3 +166,67 @@ def _write_shards(tensors: Tensors, folder: Path, limit: int) -> None:
             save_file(shard, folder / file, {"format": "pt"})
     if split.is_sharded:
         write_json(folder / SAFE.index_file, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+
+
+def _trained_config(base: Base, source: Path) -> dict[str, Any]:
+    """Return the base's configuration, updated with the settings that the source trained with.
+
+    A setting such as `rope_theta` changes the logits without changing any tensor.
+    """
+    config = copy.deepcopy(base.config)
+    if not (source / "config.json").exists():
+        return config
+    own, now = read_json(source / "config.json"), _with_defaults(source)
+    # Of a multimodal model, the text part alone may have trained.
+    pairs = list(zip(config_sections(config), config_sections(_with_defaults(base.folder)), strict=False))
+    while pairs and pairs[0][1].get("model_type") != now.get("model_type"):
+        del pairs[0]
+    if not pairs:
+        raise ValueError(f"{source} is a `{now.get('model_type')}` model, and {base.name} is not. {OTHER_BASE}")
+    for (section, before), written, after in zip(pairs, config_sections(own), config_sections(now), strict=False):
+        names = [name for name in written if name not in _SETTINGS_KEPT_FROM_BASE and not name.endswith("_config")]
+        if changed := [name for name in names if after.get(name) != before.get(name)]:
+            announce(f"Taking {', '.join(changed)} from {source / 'config.json'}, which differs from the base's.")
+            section |= {name: written[name] for name in changed}
+        for name in ("rope_theta", "rope_scaling") if "rope_parameters" in changed else ():
+            section.pop(name, None)  # its older spelling
+    return config
+
+
+def _with_defaults(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        return config
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_pretrained(folder).to_dict()
+
+
+def _copy_companions(base: Base, source: Path, folder: Path) -> None:
+    """Copy the tokenizer and the other small files from the base, or from the source where it has its own."""
+    stale = _files_matching(base.folder, _NOT_COPIED)
+    files = {name: file for name, file in _files_matching(base.folder, COMPANIONS).items() if name not in stale}
+    if (source / "tokenizer_config.json").exists():
+        outdated = _files_matching(base.folder, _TOKENIZER_SETTINGS)
+        files = {name: file for name, file in files.items() if name not in outdated} | _files_matching(
+            source, _TOKENIZER
+        )
+    for name, file in (files | _files_matching(source, ["generation_config.json"])).items():
+        _require_no_outside_link(file)
+        shutil.copyfile(file, folder / name)
+
+
+def _require_no_outside_link(file: Path) -> None:
+    """Refuse a link that leads out of the model's folder, since it could get any file of this machine published.
+
+    Links into the Hub's cache are allowed, and so are links to the folder that holds the model's weights.
+    """
+    target = file.resolve()
+    weights = [path.resolve() for path in file.parent.glob("*.safetensors") if path.is_file()]
+    homes = {file.parent.resolve(), *(path.parent for path in weights if path.suffix == ".safetensors")}
+    if target.parent not in homes and not ("blobs" in target.parts and re.fullmatch("[0-9a-f]{40,64}", target.name)):
+        raise ValueError(
+            f"{file} is a link to {target}, outside the model's folder. Remove it, or copy the file there."
+        )
+
+
+def _files_matching(folder: Path, patterns: list[str]) -> dict[str, Path]:
+    return {file.name: file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}

@@ -1,4 +1,4 @@
-"""What each server's loader takes, as read from vLLM 0.35, SGLang 1.0 and KTransformers' sglang-kt 0.7."""
+"""What each inference server's LoRA loader accepts, as read from vLLM 0.35, SGLang 1.0 and sglang-kt 0.7."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ _QWEN_STACKED = ("Qwen3_5MoeForConditionalGeneration", "Qwen3VLMoeForConditional
 
 
 class Server(NamedTuple):
+    """The layers on which a server applies LoRA, and the layout in which it expects the experts' factors."""
+
     title: str
     # Dense layers, by the end of their names. A server skips others, often without an error.
     layers: frozenset[str]
@@ -24,7 +26,7 @@ class Server(NamedTuple):
     # Layers that it fuses, and so needs LoRA on all or none of.
     fused: tuple[tuple[str, ...], ...] = ()
     # Whether an expert's projections are named as in the base's files, such as `w1`, and not always as `gate_proj`.
-    keeps_spelling: bool = False
+    keeps_projection_names: bool = False
     # Where it looks for a layer's experts, if that is not where the base's files have them.
     experts_path: str | None = None
 
@@ -35,7 +37,7 @@ SERVERS = {
         _COMMON | _QWEN_3_5 | {"gate", "router", "shared_expert_gate", "in_proj_qkvz", "in_proj_ba"},
         stacked=(*_GRANITE, "Qwen3_5MoeForCausalLM"),
         flat=("GptOssForCausalLM", *_QWEN_STACKED),
-        keeps_spelling=True,
+        keeps_projection_names=True,
     ),
     "sglang": Server(
         "SGLang",

@@ -1,4 +1,4 @@
-"""What is to be exported: the weights in an adapter's or a checkpoint's folder, and what it says about them."""
+"""Finding the weights to export in an adapter's or a checkpoint's folder."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate_kt.checkpoint import commit, manifest
-from accelerate_kt.cli.export.files import mapped, read_json, tensors_in
+from accelerate_kt.cli.export.files import mapped_tensors, read_json, tensors_in
 from accelerate_kt.kt_kernel import fused_lora
 from accelerate_kt.loading.files import Tensors
 from accelerate_kt.utils.log import announce
@@ -22,6 +22,8 @@ _STATE_FILES = (*fsdp_files("model"), *_TRAINED, SAFE.single, SAFE.index_file, P
 
 @dataclass(frozen=True)
 class Source:
+    """The weights in an adapter's or a checkpoint's folder, and what the folder says about them."""
+
     folder: Path
     tensors: Tensors  # under the names of a PEFT adapter's file, less their prefix
     adapter: dict[str, Any] | None  # PEFT's configuration
@@ -31,6 +33,7 @@ class Source:
 
 
 def open_source(path: Path, adapter_name: str | None) -> Source:
+    """Open an adapter, a checkpoint, or the latest checkpoint in a run's folder."""
     if not path.exists():
         raise ValueError(f"{path} does not exist. Give the folder of a checkpoint or an adapter.")
     folder = path if path.is_dir() else path.parent
@@ -44,72 +47,75 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
         announce(f"Exporting the weights in {folder} itself. {latest} is newer: name it if you mean that one.")
     if folder != path:
         announce(f"Exporting {folder}.")
-    listed = manifest.verify(folder)
-    described, *others = (listed or {}).get("models") or [{}]
+    contents = manifest.verify(folder)
+    described, *others = (contents or {}).get("models") or [{}]
     if others:
         announce(f"{folder} holds {len(others) + 1} models. Exporting the one that was prepared first.")
-    tensors, adapter = _weights(folder, listed, described.get("adapters") or {}, adapter_name)
+    tensors, adapter = _tensors_and_config(folder, contents, described.get("adapters") or {}, adapter_name)
     base = described.get("base") or (adapter or {}).get("base_model_name_or_path") or None
     # `save_pretrained` undoes Transformers' conversions, but not for a checkpoint that one process is to resume.
-    is_model = all(path.name in (SAFE.single, SAFE.index_file) for path in _present(folder, listed, _STATE_FILES))
-    is_resumable = listed is not None and listed["ranks"] == 1
+    is_model = all(path.name in (SAFE.single, SAFE.index_file) for path in _present(folder, contents, _STATE_FILES))
+    is_resumable = contents is not None and contents["ranks"] == 1
     is_as_stored = is_model and not (is_resumable or adapter) and (folder / "config.json").exists()
-    tensors = _unquantized(tensors) if adapter else tensors
+    tensors = _without_quantized(tensors) if adapter else tensors
     return Source(folder, tensors, adapter, base, described.get("left_out", {}), is_as_stored)
 
 
-def _weights(
-    folder: Path, listed: manifest.Manifest | None, recorded: dict[str, Any], wanted: str | None
+def _tensors_and_config(
+    folder: Path, contents: manifest.Manifest | None, recorded: dict[str, Any], wanted: str | None
 ) -> tuple[Tensors, dict[str, Any] | None]:
-    fused_lora.refuse_what_is_not_read(folder)
-    state = {} if (folder / fused_lora.FUSED).exists() else _state_in(folder, listed)
+    """Return the folder's tensors, and PEFT's configuration if they are an adapter's."""
+    fused_lora.require_exportable(folder)
+    state = {} if (folder / fused_lora.FUSED).exists() else _state_in(folder, contents)
     has_lora = any(".lora_" in key or key.startswith(PEFT_PREFIX) for key in state)
     # PEFT keeps the adapter `default` in the folder itself, and each other one in a folder of its name.
-    places = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))}
-    if _present(folder, listed, (*ADAPTER_FILES, fused_lora.FUSED)):
-        places["default"] = folder
+    adapter_folders = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))}
+    if _present(folder, contents, (*ADAPTER_FILES, fused_lora.FUSED)):
+        adapter_folders["default"] = folder
         if state and not has_lora:
             announce(f"{folder} holds an adapter and a whole model. Exporting the adapter, on the base that is named.")
     elif state and not (has_lora or recorded or wanted):
-        return _renamed(state, "default", []), None
-    if not (state or places):
+        return _with_peft_names(state, "default", []), None
+    if not (state or adapter_folders):
         raise ValueError(f"{folder} has no weights. Give a folder with one of {(ADAPTER_WEIGHTS, *_STATE_FILES)}.")
     in_state = {found[1] for key in state if (found := re.search(r"\.lora_(?:embedding_)?A\.(?!weight$)([^.]+)", key))}
-    names = set(recorded) or in_state or set(places) or ({"default"} if has_lora else set())
+    names = set(recorded) or in_state or set(adapter_folders) or ({"default"} if has_lora else set())
     # Without a record, the other folders may be no more than earlier exports.
-    name = _chosen(wanted or ("default" if "default" in names and not (recorded or in_state) else None), names, folder)
-    place = places.get(name, folder if name == "default" or len(names) == 1 else folder / name)
-    if name not in recorded and not (place / ADAPTER_CONFIG).exists():
+    name = _choose_adapter(
+        wanted or ("default" if "default" in names and not (recorded or in_state) else None), names, folder
+    )
+    adapter_folder = adapter_folders.get(name, folder if name == "default" or len(names) == 1 else folder / name)
+    if name not in recorded and not (adapter_folder / ADAPTER_CONFIG).exists():
         raise ValueError(
             f"{folder} holds an adapter, but not its configuration. Write that with "
-            f'`LoraConfig(...).save_pretrained("{place}")`, with the settings that it was trained with.'
+            f'`LoraConfig(...).save_pretrained("{adapter_folder}")`, with the settings that it was trained with.'
         )
     # A state has whatever trained beside the adapter, but it may have tied factors under one name alone.
-    tensors = _adapter_in(places[name]) if name in places else {}
-    tensors |= _renamed(state, name, sorted(names - {name})) if has_lora else {}
-    return tensors, recorded.get(name) or read_json(place / ADAPTER_CONFIG)
+    tensors = _adapter_in(adapter_folders[name]) if name in adapter_folders else {}
+    tensors |= _with_peft_names(state, name, sorted(names - {name})) if has_lora else {}
+    return tensors, recorded.get(name) or read_json(adapter_folder / ADAPTER_CONFIG)
 
 
-def _state_in(folder: Path, listed: manifest.Manifest | None) -> Tensors:
-    paths = _present(folder, listed, _STATE_FILES)
-    if not listed and {path.name for path in paths} >= {*fsdp_files("model")}:
+def _state_in(folder: Path, contents: manifest.Manifest | None) -> Tensors:
+    paths = _present(folder, contents, _STATE_FILES)
+    if not contents and {path.name for path in paths} >= {*fsdp_files("model")}:
         raise ValueError(f"{folder} has both {paths[0].name} and {paths[1].name}. Move the outdated one away.")
     return tensors_in(paths[0]) if paths else {}
 
 
 def _adapter_in(folder: Path) -> Tensors:
     files = _present(folder, None, ADAPTER_FILES)
-    return _renamed(mapped(files[0]), "default", []) if files else {}
+    return _with_peft_names(mapped_tensors(files[0]), "default", []) if files else {}
 
 
-def _present(folder: Path, listed: manifest.Manifest | None, names: tuple[str, ...]) -> list[Path]:
-    """A folder that was saved over can hold an earlier checkpoint's files, which its manifest does not list."""
-    own = {name.partition("/")[0] for name in listed["files"]} if listed else set()
+def _present(folder: Path, contents: manifest.Manifest | None, names: tuple[str, ...]) -> list[Path]:
+    """Return those of `names` that exist, except files of an earlier checkpoint that this one was saved over."""
+    own = {name.partition("/")[0] for name in contents["files"]} if contents else set()
     present = [name for name in names if (folder / name).exists()]
     return [folder / name for name in present if name in own or not own & {*_STATE_FILES, *ADAPTER_FILES}]
 
 
-def _chosen(wanted: str | None, adapters: set[str], folder: Path) -> str:
+def _choose_adapter(wanted: str | None, adapters: set[str], folder: Path) -> str:
     if wanted is None and len(adapters) == 1:
         return next(iter(adapters))
     if wanted is None or wanted not in adapters:
@@ -118,7 +124,9 @@ def _chosen(wanted: str | None, adapters: set[str], folder: Path) -> str:
     return wanted
 
 
-def _renamed(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
+def _with_peft_names(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
+    """Keep the model's tensors and those of one adapter, under the names that PEFT's own file gives them."""
+
     def mention(names: list[str]) -> re.Pattern[str]:
         return re.compile(rf"(?:(\.lora_\w+)|\.modules_to_save)\.(?:{'|'.join(map(re.escape, names))})(?=\.|$)")
 
@@ -131,8 +139,8 @@ def _renamed(tensors: Tensors, adapter: str, others: list[str]) -> Tensors:
     }
 
 
-def _unquantized(tensors: Tensors) -> Tensors:
-    """A weight that was quantized while an adapter trained was frozen, so the base has it."""
+def _without_quantized(tensors: Tensors) -> Tensors:
+    """Drop quantized weights and their scales. They were frozen while the adapter trained, so the base has them."""
     marks = re.compile(r"(.+)(\.quant_state\.bitsandbytes__\w+|_scale_inv)")
     frozen = {found[1] for key in tensors if (found := marks.fullmatch(key))}
     extras = re.compile(r"(\.(nested_)?(absmax|quant_map)|\.quant_state\.\w+|_scale_inv)$")

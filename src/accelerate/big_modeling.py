@@ -1,10 +1,8 @@
-from collections.abc import Callable
-
 from accelerate import big_modeling
 from torch import nn
 
 from accelerate_kt.context_parallel.models import require_splittable
-from accelerate_kt.patching.patch import around
+from accelerate_kt.patching.patch import Original, around
 
 
 @around(
@@ -13,5 +11,5 @@ from accelerate_kt.patching.patch import around
     why="Upstream's hooks drop every attention mask, even outside the context, and 1.14 accepts any model.",
     until="Upstream keeps or refuses masks.",
 )
-def attach_context_parallel_hooks(original: Callable[..., None], model: nn.Module) -> None:
+def attach_context_parallel_hooks(original: Original, model: nn.Module) -> None:
     require_splittable(model)

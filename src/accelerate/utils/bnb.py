@@ -1,18 +1,15 @@
-from collections.abc import Callable
 from typing import Any
 
 from accelerate.utils import bnb
 from torch import nn
 
 from accelerate_kt.bnb import loading
-from accelerate_kt.patches.bitsandbytes import watch_for_4bit_layers
-from accelerate_kt.patching.patch import around, replace
+from accelerate_kt.patching.patch import Original, activate, around, replace
 
-Original = Callable[..., Any]
 UNTIL_STORAGE = "Upstream takes `bnb_4bit_quant_storage`."
 UNTIL_CPU = "Upstream quantizes on the CPU."
 
-watch_for_4bit_layers()
+activate("bitsandbytes")
 
 config = replace(
     bnb, "BnbQuantizationConfig", loading.BnbQuantizationConfig, why="Adds the storage type.", until=UNTIL_STORAGE
@@ -21,8 +18,12 @@ config = replace(
 
 @around(bnb, "replace_with_bnb_layers", why="Hands the storage type to the new layers.", until=UNTIL_STORAGE)
 def replace_layers(
-    original: Original, model: nn.Module, bnb_quantization_config: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Original,
+    model: nn.Module,
+    bnb_quantization_config: loading.BnbQuantizationConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> nn.Module:
     model = original(model, bnb_quantization_config, *args, **kwargs)
     loading.set_storage(model, bnb_quantization_config)
     return model
@@ -37,11 +38,11 @@ def load_and_quantize_model(original: Original, *args: Any, **kwargs: Any) -> nn
 def device_map(
     original: Original,
     model: nn.Module,
-    bnb_quantization_config: Any,
-    device_map: Any = None,
+    bnb_quantization_config: loading.BnbQuantizationConfig,
+    device_map: object = None,
     *args: Any,
     **kwargs: Any,
-) -> Any:
+) -> object:
     if loading.stays_on_cpu(device_map):
         return {"": "cpu"}
     return original(model, bnb_quantization_config, device_map, *args, **kwargs)

@@ -1,10 +1,8 @@
-from collections.abc import Callable
-
 from accelerate.utils import other
 from torch import nn
 
 from accelerate_kt.distributed import unwrap
-from accelerate_kt.patching.patch import around
+from accelerate_kt.patching.patch import Original, around
 
 
 @around(
@@ -14,7 +12,7 @@ from accelerate_kt.patching.patch import around
     until="Upstream leaves the live model alone and removes only wrappers.",
 )
 def extract_model_from_parallel(
-    original: Callable[..., nn.Module],
+    original: Original,
     model: nn.Module,
     keep_fp32_wrapper: bool = True,
     keep_torch_compile: bool = True,

@@ -37,8 +37,8 @@ class BnbQuantizationConfig(utils.BnbQuantizationConfig):
         self.bnb_4bit_quant_storage = _STORAGE[name]
 
 
-def set_storage(model: nn.Module, config: Any) -> None:
-    """For layers that have not been quantized yet."""
+def set_storage(model: nn.Module, config: utils.BnbQuantizationConfig) -> None:
+    """Set the dtype that will hold the packed weights, on the 4-bit layers that are not quantized yet."""
     storage = getattr(config, "bnb_4bit_quant_storage", torch.uint8)
     for name, layer in four_bit_layers(model).items():
         if layer.weight.bnb_quantized:
@@ -51,7 +51,8 @@ def set_storage(model: nn.Module, config: Any) -> None:
         layer.quant_storage = layer.weight.quant_storage = storage
 
 
-def stays_on_cpu(device_map: Any) -> bool:
+def stays_on_cpu(device_map: object) -> bool:
+    """Whether this machine has no accelerator, and the device map lets the whole model be on the CPU."""
     if torch.cuda.is_available() or torch.xpu.is_available():
         return False
     if isinstance(device_map, dict):
@@ -60,6 +61,7 @@ def stays_on_cpu(device_map: Any) -> bool:
 
 
 def load_and_quantize(upstream: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
+    """Call upstream's `load_and_quantize_model`, and finish the job on the CPU where it would ask for a GPU."""
     call = inspect.signature(upstream).bind(*args, **kwargs)
     given = call.arguments
     model, config = given["model"], given["bnb_quantization_config"]
@@ -79,8 +81,8 @@ def load_and_quantize(upstream: Callable[..., nn.Module], *args: Any, **kwargs: 
     return model
 
 
-def _load_whole(model: nn.Module, location: Any) -> None:
-    """Upstream's 8-bit loading passes each weight through GPU 0."""
+def _load_whole(model: nn.Module, location: str) -> None:
+    """Load the unquantized weights on the CPU, since upstream's 8-bit loading passes each through GPU 0."""
     tied = utils.find_tied_parameters(model)
     utils.load_checkpoint_in_model(model, location, {"": "cpu"})
     utils.retie_parameters(model, tied)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +14,16 @@ from accelerate_kt.bnb.layers import scales_of, state_from
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.patching.checks import marker
 
+if TYPE_CHECKING:
+    from accelerate_kt.bnb.find import FourBitLayer
+
 _SCALE = re.compile(r"(.*weight)\.((?:nested_)?(?:absmax|quant_map)|quant_state\.bitsandbytes__\w+)")
 # One entry is JSON, whose length follows the digits of a mean. A sharded checkpoint loads only into the same shapes.
 _JSON_BYTES = 256
 
 
 def keep_scales_in_state_dict(model: nn.Module, layers: Iterable[nn.Module]) -> None:
+    """Register hooks that save and load the layers' scales, which are neither parameters nor buffers."""
     for layer in layers:
         layer.register_state_dict_post_hook(_add_scales)
         layer.register_load_state_dict_pre_hook(_load_scales)
@@ -27,7 +31,7 @@ def keep_scales_in_state_dict(model: nn.Module, layers: Iterable[nn.Module]) -> 
         model.register_load_state_dict_pre_hook(_add_compile_prefix)
 
 
-def _add_scales(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _add_scales(layer: "FourBitLayer", state: dict[str, Any], prefix: str, metadata: object) -> None:
     for name, value in layer.quant_state.as_dict(packed=True).items():
         if name.startswith("quant_state.") and layer.quant_state.nested:
             value = F.pad(value, (0, _JSON_BYTES - len(value)), value=ord(" "))
@@ -38,7 +42,7 @@ def _add_scales(layer: Any, state: dict[str, Any], prefix: str, metadata: Any) -
             setattr(layer.weight, attribute, layer.quant_state if rest else None)
 
 
-def _load_scales(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _load_scales(layer: "FourBitLayer", state: dict[str, Any], prefix: str, *_: object) -> None:
     key = f"{prefix}weight"
     scales = {name.removeprefix(f"{key}."): state.pop(name) for name in list(state) if name.startswith(f"{key}.")}
     # When torch broadcasts a state dict, it leaves out whatever is neither a parameter nor a buffer.
@@ -46,14 +50,14 @@ def _load_scales(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
         layer.quant_state.__dict__ = vars(state_from(scales, layer.quant_state.absmax.device))
 
 
-def _add_compile_prefix(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """torch does this for parameters and buffers only."""
+def _add_compile_prefix(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Prefix the scales' keys for a compiled model, as torch does only for parameters and buffers."""
     for name in [name for name in state if _SCALE.fullmatch(name) and not name.startswith(f"{prefix}_orig_mod.")]:
         state[f"{prefix}_orig_mod.{name.removeprefix(prefix)}"] = state.pop(name)
 
 
 def is_scale_header(name: str) -> bool:
-    """The JSON entry, which has no fixed length."""
+    """Whether a key names the JSON entry among a weight's scales, whose length varies."""
     return (scale := _SCALE.fullmatch(name)) is not None and scale[2].startswith("quant_state.")
 
 
@@ -66,7 +70,7 @@ def without_stray_scales(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_scales(state: Any, model: nn.Module) -> Any:
-    """A gathered state dict, with the scales as one plain process has them: present, and not padded."""
+    """Add the scales, unpadded, to a gathered state dict. A rank that gathered nothing may pass None."""
     layers = {f"{path}.weight".lstrip("."): layer for path, layer in four_bit_layers(model).items()}
     for key, layer in fsdp2_canonicalize_names(layers).items():
         if state and isinstance(state.get(key), torch.Tensor) and layer.quant_state is not None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
 
-from accelerate_kt.bnb.find import coded_tensors, four_bit_layers
+from accelerate_kt.bnb.find import four_bit_layers, quantized_tensors
 from accelerate_kt.bnb.layers import (
     keep_bias_in_place,
     make_4bit,
@@ -18,21 +18,33 @@ from accelerate_kt.bnb.layers import (
 )
 from accelerate_kt.bnb.state_dict import keep_scales_in_state_dict
 from accelerate_kt.patching.patch import activate
+from accelerate_kt.utils.record import record_of, update_record
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+    from accelerate_kt.bnb.find import FourBitLayer
 
 # Each of these does arithmetic on a weight as it stores or sends it.
 _LOSSY = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "stage3_use_all_reduce_for_fetch_params")
 
 
-def prepare_for_zero(accelerator: Any, objects: Sequence[Any]) -> None:
-    """Collective."""
+def prepare_for_zero(accelerator: "Accelerator", objects: Sequence[object]) -> None:
+    """Make the quantized models among `objects` safe for DeepSpeed to partition. Every rank must call it."""
     for model in objects:
-        if isinstance(model, nn.Module) and coded_tensors(model) and not hasattr(model, "_kt_ready_for_zero"):
+        if not isinstance(model, nn.Module):
+            continue
+        # The mark is on the layers, because the model may get another engine later, and be wrapped by then.
+        layers = [layer for layer, _ in quantized_tensors(model)]
+        if not all(record_of(layer).get("is_ready_for_zero") for layer in layers):
             _require_exact_storage(accelerator.deepspeed_plugin.deepspeed_config, model)
             _prepare_layers(accelerator, model)
-            vars(model)["_kt_ready_for_zero"] = True  # it may get another engine later
+            for layer in layers:
+                update_record(layer, is_ready_for_zero=True)
 
 
 def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
+    """Refuse the ZeRO-3 settings, and the order of steps, that would corrupt quantized weights."""
     zero = config.get("zero_optimization", {})
     if zero.get("stage") != 3:
         return
@@ -47,9 +59,10 @@ def _require_exact_storage(config: dict[str, Any], model: nn.Module) -> None:
         )
 
 
-def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
+def _prepare_layers(accelerator: "Accelerator", model: nn.Module) -> None:
     activate("deepspeed")
     activate("transformers.quantized")
+    activate("peft")
     prepare_4bit_layers(model, is_sharded=True)
     if not dist.is_initialized():
         return
@@ -65,8 +78,8 @@ def _prepare_layers(accelerator: Any, model: nn.Module) -> None:
 
 
 @contextmanager
-def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
-    """Whole parameters for one of PEFT's layers. What it writes to the 4-bit layer goes back into the partitions."""
+def _gathered(adapter: nn.Module, layer: "FourBitLayer") -> Iterator[None]:
+    """Gather the parameters of one PEFT layer, and write its 4-bit weight back into the partitions afterwards."""
     import deepspeed
 
     weight = layer.weight

@@ -1,4 +1,4 @@
-"""Context parallelism needs FSDP2, which averages gradients over the ranks of a sequence."""
+"""Switching FSDP2 on for context parallelism, which needs it to average gradients over the ranks of a sequence."""
 
 import copy
 import os
@@ -23,12 +23,13 @@ _CARRIED_OVER = (
 _RESHARDING = ("FULL_SHARD", "HYBRID_SHARD")
 
 
-def fsdp2_plugin(given: Any) -> Any:
+def fsdp2_plugin(given: utils.FullyShardedDataParallelPlugin | None) -> utils.FullyShardedDataParallelPlugin:
+    """Return an FSDP2 plugin: the given one, its translation from FSDP1, or a default."""
     if given is not None and given.fsdp_version == 2:
         return given
     warnings.warn(_SWITCHED_ON if given is None else _CARRIED_OVER, stacklevel=2)
     if given is not None:
-        return _carried_over(given)
+        return _from_fsdp1(given)
     return utils.FullyShardedDataParallelPlugin(
         fsdp_version=2,
         auto_wrap_policy=os.environ.get("FSDP_AUTO_WRAP_POLICY", "TRANSFORMER_BASED_WRAP"),
@@ -36,7 +37,7 @@ def fsdp2_plugin(given: Any) -> Any:
     )
 
 
-def _carried_over(old: Any) -> Any:
+def _from_fsdp1(old: utils.FullyShardedDataParallelPlugin) -> utils.FullyShardedDataParallelPlugin:
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
     new = copy.copy(old)
@@ -53,8 +54,11 @@ def _carried_over(old: Any) -> Any:
     return new
 
 
-def validate_with_fsdp2(validate: Callable[[Namespace], Any], args: Namespace) -> Any:
-    """The launcher's checks, which refuse `cp_size` without FSDP2, and ignore it without a second flag."""
+def validate_with_fsdp2(validate: Callable[[Namespace], tuple[Any, ...]], args: Namespace) -> tuple[Any, ...]:
+    """Run the launcher's checks, and switch FSDP2 on if `cp_size` is above 1.
+
+    Left alone, the launcher refuses `cp_size` without FSDP2, and ignores it without `--use_parallelism_config`.
+    """
     if args.parallelism_config_cp_size > 1:
         args.use_parallelism_config = False
     result = validate(args)
@@ -79,8 +83,8 @@ def validate_with_fsdp2(validate: Callable[[Namespace], Any], args: Namespace) -
     return result
 
 
-def _strategy(setting: Any) -> str | None:
-    """FSDP1 takes a strategy by name or by number."""
+def _strategy(setting: object) -> str | None:
+    """Return the name of an FSDP1 sharding strategy that was given by name or by number."""
     numbered = {str(number): name for number, name in enumerate(FSDP_SHARDING_STRATEGY, 1)}
     name = numbered.get(str(setting), str(setting).upper())
     return name if name in FSDP_SHARDING_STRATEGY else None

@@ -2,43 +2,50 @@
 
 import inspect
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from accelerate_kt.patching.checks import marker
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-def transformers_models(model: nn.Module) -> list[Any]:
-    """The parts that take tokens by Transformers' conventions, outermost first."""
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a `forward`, by position and by name
+
+
+def transformers_models(model: nn.Module) -> list["PreTrainedModel"]:
+    """Return the Transformers models in `model` that take `input_ids`, outermost first."""
     library = sys.modules.get("transformers.modeling_utils")
     parts = [part for part in model.modules() if library and isinstance(part, library.PreTrainedModel)]
     return [part for part in parts if "input_ids" in parameters_of(part)]
 
 
-def is_adapted(module: nn.Module) -> bool:
-    """PEFT calls the `forward` of the model inside, which skips that model's hooks."""
+def is_peft_model(module: nn.Module) -> bool:
+    """Whether the module is a `PeftModel`, which calls the inner model's `forward` and so skips its hooks."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(module, peft.PeftModel)
 
 
-def core_of(model: Any) -> Any:
-    model = marker(model, "_orig_mod", model)
-    return marker(model.get_base_model(), "_orig_mod", model.get_base_model()) if is_adapted(model) else model
+def core_of(model: object) -> Any:
+    """Return the model inside the wrappers of torch.compile and PEFT."""
+    inner = marker(model, "_orig_mod", model)
+    return marker(inner.get_base_model(), "_orig_mod", inner.get_base_model()) if is_peft_model(inner) else inner
 
 
 def is_from_transformers(model: nn.Module) -> bool:
+    """Whether the model inside those wrappers is one of Transformers'."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(core_of(model), library.PreTrainedModel)
 
 
 def parameters_of(model: nn.Module) -> dict[str, inspect.Parameter]:
-    """Those of `forward`, without `self`."""
+    """Return the parameters of the unwrapped model's `forward`, without `self`."""
     return dict(list(inspect.signature(type(core_of(model)).forward).parameters.items())[1:])
 
 
-def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call, without those that are None."""
+def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call by name, without those that are None."""
     names = list(parameters_of(model))
     outer = list(inspect.signature(type(marker(model, "_orig_mod", model)).forward).parameters)[1:]
     named = dict(zip(outer if outer[:1] == names[:1] else names, args, strict=False)) | kwargs  # PEFT's order differs
@@ -46,14 +53,15 @@ def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def require_splittable(model: nn.Module) -> None:
+    """Refuse a model whose class or configuration shows that it cannot run context parallel."""
     if not is_from_transformers(model) and not getattr(model, "supports_context_parallel", True):
         raise ValueError(f"{type(model).__name__} says that it does not support context parallelism.")
     for part in transformers_models(model):
-        if reason := _obstacle(part):
+        if reason := _unsupported_reason(part):
             raise ValueError(f"{type(part).__name__} does not support context parallelism: {reason}")
 
 
-def _obstacle(model: Any) -> str | None:
+def _unsupported_reason(model: "PreTrainedModel") -> str | None:
     config = model.config.get_text_config()
     remedy = "Use a model with full attention in every layer, or set `cp_size` to 1."
     layer_types = getattr(config, "layer_types", None)
@@ -72,8 +80,8 @@ def _obstacle(model: Any) -> str | None:
     return None
 
 
-def position_limit(config: Any) -> int | None:
-    """The length from which rotary embeddings depend on the largest position, which most ranks do not hold."""
+def position_limit(config: "PreTrainedConfig") -> int | None:
+    """Return the length from which rotary embeddings depend on the largest position, which most ranks lack."""
     rope = getattr(config, "rope_parameters", None) or {}
     rope = rope.get("full_attention", rope)
     if rope.get("rope_type") == "longrope":

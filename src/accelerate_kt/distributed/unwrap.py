@@ -1,4 +1,4 @@
-"""Takes parallel wrappers off a model, at every depth, without changing the model.
+"""Taking parallel wrappers off a model, at every depth, without changing the model.
 
 The result is a second tree over the same tensors. Only a module that has to differ, and the modules above it, are
 copied, and never deeply: they may hold process groups, and weights that fit in memory once.
@@ -27,13 +27,14 @@ _PARALLEL_CLASSES = (
 
 
 def unwrap_top(upstream: Callable[..., nn.Module], model: nn.Module, keep_fp32: bool, keep_compile: bool) -> nn.Module:
-    """Upstream's unwrapping of the outer wrappers, kept from rewiring a compiled model."""
+    """Remove the outer wrappers as upstream does, but without rewiring a compiled model."""
     if keep_compile and _is_compiled(model):
         return _compile_like(model, upstream(model, keep_fp32, False))
     return upstream(model, keep_fp32, keep_compile)
 
 
 def unwrap_everywhere(model: nn.Module, keep_fp32: bool, keep_compile: bool) -> nn.Module:
+    """Return the model without parallel wrappers at any depth. It shares its tensors with `model`."""
     require(Feature.UNWRAPPING)
     graph = _Graph(model, keep_compile)
     changed = graph.with_ancestors(
@@ -117,17 +118,20 @@ class _Graph:
             return module._orig_mod
         if issubclass(type(module), self._parallel_classes):
             return module.module
-        if _is_shell(module) and id(module.module) not in self._path:  # a reference to an ancestor wraps nothing
+        if (
+            _is_plain_wrapper(module) and id(module.module) not in self._path
+        ):  # a reference to an ancestor wraps nothing
             return module.module
         return None
 
 
 def _has_own(module: nn.Module, name: str) -> bool:
-    """Not `hasattr`, which a wrapper answers for the module inside it."""
+    """Whether the module itself has an attribute. With `hasattr`, a wrapper would answer for the module inside."""
     return marker(SimpleNamespace(**vars(module)), name) is not None
 
 
-def _is_shell(module: nn.Module) -> bool:
+def _is_plain_wrapper(module: nn.Module) -> bool:
+    """Whether a module is a plain wrapper: it has no tensors, and its only child is named `module`."""
     if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule):
         return False
     if [name for name, child in module._modules.items() if child is not None] != ["module"]:
@@ -137,7 +141,7 @@ def _is_shell(module: nn.Module) -> bool:
 
 
 def _loaded_classes(*paths: str) -> tuple[type, ...]:
-    """A class that nobody has imported has no instances, so none of these slow imports is needed."""
+    """Return those of the named classes that are imported. The others have no instances, and are slow to import."""
     places = (path.rpartition(".") for path in paths)
     return tuple(found for module, _, name in places if (found := getattr(sys.modules.get(module), name, None)))
 
@@ -147,11 +151,12 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def _compile_like(compiled: Any, module: nn.Module) -> nn.Module:
+    """Compile `module` with the settings of `compiled`."""
     return compiled if compiled._orig_mod is module else compiled.dynamo_ctx(module)
 
 
 def _copy(module: nn.Module, keep_fp32: bool) -> nn.Module:
-    """The copy shares the dictionaries of parameters and buffers, so it sees a tensor that FSDP swaps in later."""
+    """Copy a module shallowly. It shares the dictionaries of parameters and buffers, so it sees FSDP's swaps."""
     copy = object.__new__(type(module))
     attributes = vars(copy)
     attributes.update({name: _rebind(value, module, copy) for name, value in vars(module).items()})
@@ -171,7 +176,7 @@ def _copy(module: nn.Module, keep_fp32: bool) -> nn.Module:
 
 
 def _rebind(value: Any, module: nn.Module, copy: nn.Module) -> Any:
-    """A method set on the instance, as autocast and hooks set `forward`, must run on the copy's children."""
+    """Point an attribute that refers to `module` at `copy`, such as the `forward` that autocast or a hook has set."""
     if value is module:
         return copy
     if isinstance(value, MethodType) and value.__self__ is module:

@@ -1,11 +1,8 @@
-"""Quantized weights under FSDP2.
-
-Making FSDP2 gather a parameter as bytes. torch has one precision policy for a unit, and none for a parameter.
-"""
+"""Sharding 4-bit and FP8 weights with FSDP2, as frozen parameters that are gathered byte for byte."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import is_torch_version
@@ -13,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from accelerate_kt.bnb.find import coded_tensors, four_bit_layers
+from accelerate_kt.bnb.find import four_bit_layers, quantized_tensors
 from accelerate_kt.bnb.layers import (
     freeze,
     keep_bias_in_place,
@@ -26,17 +23,25 @@ from accelerate_kt.bnb.layers import (
 from accelerate_kt.bnb.state_dict import keep_scales_in_state_dict
 from accelerate_kt.fsdp2.units import managed_parameters
 from accelerate_kt.kt_kernel.rank_local import is_rank_local
+from accelerate_kt.patches.instances.extras import FOUR_BIT_WEIGHT_CLASS, QUANTIZED_FSDP_PARAM_CLASS
 from accelerate_kt.patching.patch import activate
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+    from accelerate_kt.bnb.find import FourBitLayer
 
 
 @contextmanager
-def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Parameter]]:
-    """Around broadcasting and sharding, which see ordinary frozen parameters. Collective.
+def quantized_weights(accelerator: "Accelerator", model: nn.Module) -> Iterator[set[nn.Parameter]]:
+    """Present quantized weights as ordinary frozen parameters while the block broadcasts and shards the model.
 
-    Gives the parameters that torch cannot shard, for the caller to leave whole.
+    Yields the parameters that torch cannot shard, for the caller to leave whole. Every rank must enter it.
     """
     places = [
-        (m, name) for m, name in coded_tensors(model) if name in m._parameters and not is_rank_local(getattr(m, name))
+        (m, name)
+        for m, name in quantized_tensors(model)
+        if name in m._parameters and not is_rank_local(getattr(m, name))
     ]
     if not places:
         yield set()
@@ -46,7 +51,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
     quantize_or_allocate(layers, accelerator.device)
     for layer in layers.values():
         # Upstream skips half of its work if it sees a `Params4bit`. In place, since an optimizer may hold it.
-        layer.weight.__class__ = nn.Parameter
+        FOUR_BIT_WEIGHT_CLASS.install(layer.weight, nn.Parameter)
         del layer.weight.quant_state
     parameters = [getattr(*place) for place in places]
     freeze(parameters)
@@ -55,7 +60,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
 
     yield unshardable
 
-    gather_verbatim(model, [getattr(*place) for place in places])
+    _gather_as_bytes(model, [getattr(*place) for place in places])
     for layer in layers.values():
         if is_rank_local(layer.weight):  # ignored, and found to differ by rank
             layer.quant_state.to(layer.weight.device)
@@ -67,6 +72,7 @@ def quantized_weights(accelerator: Any, model: nn.Module) -> Iterator[set[nn.Par
     keep_scales_in_state_dict(model, layers.values())
     merge_through(model, _gathered)
     activate("transformers.quantized")
+    activate("peft")
 
 
 def _can_shard(parameter: nn.Parameter) -> bool:
@@ -78,8 +84,8 @@ def _torch_shards_integers() -> bool:
 
 
 @contextmanager
-def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
-    """Whole parameters for one of PEFT's layers. What it writes to the 4-bit layer goes back into the shards."""
+def _gathered(adapter: nn.Module, layer: "FourBitLayer") -> Iterator[None]:
+    """Gather the parameters of one PEFT layer, and write its 4-bit layer back into the shards afterwards."""
     adapter.state_dict()  # FSDP2 puts the shards back, if a forward pass has left gathered copies
     shards: dict[tuple[nn.Module, str], Any] = {
         (module, name): parameter
@@ -103,14 +109,16 @@ def _gathered(adapter: nn.Module, layer: Any) -> Iterator[None]:
             module._parameters[name] = shard
 
 
-def gather_verbatim(model: nn.Module, parameters: list[Tensor]) -> None:
+def _gather_as_bytes(model: nn.Module, parameters: list[Tensor]) -> None:
     wanted = set(map(id, parameters))
     for managed in managed_parameters(model):
         if id(managed.sharded_param) in wanted:
-            managed.__class__ = _Verbatim
+            QUANTIZED_FSDP_PARAM_CLASS.install(managed, _BytesParam)
 
 
-class _Verbatim(FSDPParam):
+class _BytesParam(FSDPParam):
+    """An FSDP2 parameter that is gathered as bytes, whatever the precision policy of its unit."""
+
     def init_dtype_attrs(self, *args: Any, **kwargs: Any) -> None:
         super().init_dtype_attrs(*args, **kwargs)
         self.param_dtype = None

@@ -1,19 +1,22 @@
 """Patches for DeepSpeed's engine, applied when it is about to get a quantized model."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from accelerate_kt.bnb.find import coded_tensors
+from accelerate_kt.bnb.find import quantized_tensors
 from accelerate_kt.bnb.layers import freeze
 from accelerate_kt.bnb.state_dict import with_scales
 from accelerate_kt.patching.checks import require
-from accelerate_kt.patching.patch import apply_module, around
+from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
@@ -30,24 +33,24 @@ def apply_patches() -> None:
     why="It casts packed weights and FP8 scales as if they were numbers.",
     until="DeepSpeed leaves quantized weights alone.",
 )
-def configure_model(original: Callable[..., None], self: Any, model: nn.Module) -> None:
+def configure_model(original: Original, self: "DeepSpeedEngine", model: nn.Module) -> None:
     with _as_integers(model):
         original(self, model)
 
 
 @contextmanager
 def _as_integers(model: nn.Module) -> Iterator[None]:
-    """DeepSpeed casts every float in a model to its precision, and leaves integers alone."""
-    places = [place for place in coded_tensors(model) if not hasattr(getattr(*place), "ds_id")]
+    """View quantized tensors as bytes inside the block. DeepSpeed casts every float, and leaves integers alone."""
+    places = [place for place in quantized_tensors(model) if not hasattr(getattr(*place), "ds_id")]
     tensors = [getattr(*place) for place in places]
-    forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+    specs = [(tensor.dtype, tensor.shape) for tensor in tensors]
     freeze(tensors)
     for tensor in tensors:
         tensor.data = tensor.data.reshape(-1).view(torch.uint8)
     try:
         yield
     finally:
-        for place, (dtype, shape) in zip(places, forms, strict=True):
+        for place, (dtype, shape) in zip(places, specs, strict=True):
             tensor = getattr(*place)
             tensor.data = tensor.data.view(dtype).view(shape)
 
@@ -58,5 +61,7 @@ def _as_integers(model: nn.Module) -> Iterator[None]:
     why="It gathers parameters and buffers, and a 4-bit weight's scales are neither.",
     until="DeepSpeed asks each module for its state.",
 )
-def consolidated_state_dict(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def consolidated_state_dict(
+    original: Original, self: "DeepSpeedEngine", *args: Any, **kwargs: Any
+) -> dict[str, torch.Tensor] | None:
     return with_scales(original(self, *args, **kwargs), self.module)

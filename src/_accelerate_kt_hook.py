@@ -80,7 +80,7 @@ def _loads_models(module: str) -> bool:
 
 
 def _patch_loading() -> None:
-    """A script may load its model before it makes an `Accelerator`."""
+    """Patch `from_pretrained` now, since a script may load its model before it makes an `Accelerator`."""
     import accelerate  # noqa: F401
 
     if release() in SUPPORTED:
@@ -94,6 +94,7 @@ def _is_set(variable: str) -> bool:
 
 
 def disabled() -> bool:
+    """Whether the user has switched the whole fork off."""
     return _is_set("ACCELERATE_KT_DISABLE")
 
 
@@ -102,12 +103,12 @@ def _version() -> str:
 
 
 def release() -> "tuple[int, ...]":
-    """The imported Accelerate's major and minor version. Empty for a `.postN`, which is a fork's copy."""
+    """Return the imported Accelerate's major and minor version, or () for a `.postN`, which is a fork's copy."""
     return () if ".post" in _version() else tuple(int(part) for part in _version().split(".")[:2] if part.isdigit())
 
 
 def add_unsupported_notice() -> None:
-    """The one change to a release that we do not patch: a request for host experts must not pass unnoticed."""
+    """Make `Accelerator()` on an unsupported release warn, or raise if it is asked for host experts."""
     import functools
     import warnings
 
@@ -134,5 +135,6 @@ def add_unsupported_notice() -> None:
 
 
 def register() -> None:
+    """Install the import hook. Safe to repeat."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())

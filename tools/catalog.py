@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from accelerate_kt.patches import instances
+from accelerate_kt.patching.patch import InstancePatch
 from accelerate_kt.patching.requirements import RECORD as RELIED_ON
 from tools.releases import ROOT
 from tools.survey import Survey, survey
@@ -19,8 +21,10 @@ INTRODUCTION = """\
 <!-- `make docs` writes this page, from the patches themselves. -->
 
 Every name that the fork changes or adds. Those in Accelerate are patched when it is imported, and those in other
-libraries only once a feature needs them. [Following upstream](upstream.md) says how they are kept current.
+libraries only once a feature needs them. [Following upstream](contributing.md#following-upstream) says how they
+are kept current.
 """
+ON_INSTANCES = "These are replaced on single objects, or only while one call runs."
 
 
 def recorded() -> dict[str, str]:
@@ -48,6 +52,19 @@ def _page(found: Survey) -> str:
             name = patch.target.removeprefix(file.removesuffix("py").replace("/", "."))
             cells = (f"`{name}`" + " (added)" * patch.is_new, patch.why, patch.until)
             lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    file = "accelerate_kt/patches/instances.py"
+    lines += [
+        "",
+        f"## [`{file}`](../src/{file})",
+        "",
+        ON_INSTANCES,
+        "",
+        "| On | Name | Why | Until |",
+        "|---|---|---|---|",
+    ]
+    for each in vars(instances).values():
+        if isinstance(each, InstancePatch):
+            lines.append(f"| {each.owner} | `{each.name}` | {each.why} | {each.until} |")
     lines += ["", "## Names that features rely on", "", "| Feature | In | Names |", "|---|---|---|"]
     for feature, entries in RELIED_ON.items():
         for entry in entries:

@@ -46,7 +46,7 @@ class Survey(NamedTuple):
 
 
 def survey(run: Callable[..., CompletedProcess]) -> Survey:
-    """`run` starts the Python to ask, as `Environment.run` does."""
+    """List every patch in the Python that `run` starts, as `Environment.run` does."""
     result = run("-m", "tools.survey", cwd=ROOT, ACCELERATE_KT_DISABLE="1")
     if result.returncode:
         raise SystemExit(f"accelerate_kt does not import on this release:\n{result.stderr}")
@@ -55,7 +55,7 @@ def survey(run: Callable[..., CompletedProcess]) -> Survey:
 
 
 def source_of(value: Any) -> str:
-    """Without docstrings, whose changes cannot break a patch."""
+    """Return a target's source without its docstrings, whose changes cannot break a patch."""
     value = inspect.unwrap(value.func if isinstance(value, cached_property) else getattr(value, "fget", value))
     try:
         source = textwrap.dedent(inspect.getsource(value))
@@ -85,7 +85,7 @@ def _without_addresses(text: str) -> str:
 
 
 def _loaders() -> Iterator[tuple[str, Callable[[], list[Any]]]]:
-    """The series, then each module of ours that patches another library."""
+    """Yield each file of the series, then of `patches/`, with a function that loads its patches."""
     import accelerate_kt
     from accelerate_kt.patching.patch import patches_in
     from accelerate_kt.patching.series import load_patches, patch_files
@@ -98,8 +98,8 @@ def _loaders() -> Iterator[tuple[str, Callable[[], list[Any]]]]:
     for module, file in patch_files().items():
         yield f"{module.replace('.', '/')}.py", partial(load_patches, module, file)
     package = Path(accelerate_kt.__file__).parent
-    for file in sorted(package.rglob("*.py")):
-        if re.search(r"patching\.patch import .*\b(around|replace|add|rebuild)\b", file.read_text("utf-8")):
+    for file in sorted((package / "patches").rglob("*.py")):
+        if file.stem not in ("__init__", "instances"):
             path = file.relative_to(package.parent)
             yield path.as_posix(), partial(load_module, ".".join(path.with_suffix("").parts))
 

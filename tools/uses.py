@@ -1,7 +1,7 @@
 """Finds the names of other libraries that our source leans on without a promise that they stay.
 
 Those are private names, names that are looked up with a default, and what is imported from a library's inner modules.
-Run this after a change to the source or to a library. It prints what patching/record.py needs, and what is gone.
+Run this after a change to the source or to a library. It prints what patching/requirements.py needs, and what is gone.
 """
 
 import ast
@@ -20,7 +20,6 @@ from tools.releases import ROOT
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "deepspeed", "accelerate")
 UNRECORDED = ROOT / "tools" / "unrecorded.toml"
 _PRIVATE = re.compile(r"_(?!kt_)[A-Za-z]\w*")
-_REPLACING = ("overridden", "shadowed")
 _PATCHING = ("around", "replace", "rebuild", "add")
 
 
@@ -35,22 +34,24 @@ def is_private(name: str) -> bool:
 
 
 def problems(found: list[Use]) -> list[str]:
-    """Where the source and the record disagree, each with its remedy."""
+    """List where the source and the recorded names disagree, each with its remedy."""
     recorded = {name for entries in RECORD.values() for names in entries for name in names.names}
     excused = {name for text in tomllib.loads(UNRECORDED.read_text("utf-8")).values() for name in text.split()}
     places, lines = {use.name: use.place for use in found}, []
     for name in sorted(places.keys() - recorded - excused):
-        lines.append(f"{places[name]}: `{name}` is not recorded. Add it to patching/record.py or {UNRECORDED.name}.")
+        lines.append(
+            f"{places[name]}: `{name}` is not recorded. Add it to patching/requirements.py or {UNRECORDED.name}."
+        )
     for use in found:
         if use.has_default and is_private(use.name) and use.name not in excused:
             lines.append(f"{use.place}: `{use.name}` is read with a default. Read it plainly, or with `marker`.")
     for name in sorted(set(filter(is_private, recorded)) - places.keys()):
-        lines.append(f"`{name}` is no longer used. Remove it from patching/record.py.")
+        lines.append(f"`{name}` is no longer used. Remove it from patching/requirements.py.")
     return lines
 
 
 def gone() -> list[str]:
-    """The recorded names that the installed libraries lack."""
+    """List the recorded names that the installed libraries lack."""
     for library in filter(importlib.util.find_spec, LIBRARIES):
         importlib.import_module(library)
     return [
@@ -62,9 +63,9 @@ def gone() -> list[str]:
 
 
 def uses(folder: Path = ROOT / "src") -> list[Use]:
-    """The doctor is left out: it only reports, and has to run beside broken libraries."""
+    """Find every use in the source but the doctor's, which only reports and has to run beside broken libraries."""
     files = [file for file in sorted(folder.rglob("*.py")) if file.name != "accelerate_kt_doctor.py"]
-    files = [file for file in files if file.parts[-2:] != ("patching", "record.py")]
+    files = [file for file in files if file.parts[-2:] != ("patching", "requirements.py")]
     return [use for file in files for use in uses_in(file.read_text("utf-8"), file.relative_to(folder).as_posix())]
 
 
@@ -98,7 +99,7 @@ def _names(node: ast.AST) -> list[str]:
     match node:
         case ast.Attribute(attr=name) | ast.Constant(value=str(name)) if is_private(name):
             return [name]
-        case ast.Call(keywords=keywords) if _called(node) in _REPLACING:
+        case ast.Call(keywords=keywords) if _called(node) == "overridden":
             return [keyword.arg for keyword in keywords if keyword.arg]
         case ast.Call(args=[_, ast.Constant(value=str(name))]) if _called(node) == "marker":
             return [name]

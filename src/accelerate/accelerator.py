@@ -1,13 +1,14 @@
-"""The engine is imported only once it is needed: it loads parts of torch that take a second."""
+"""Patches to `Accelerator`. They import the engine only once it is needed, since that takes a second."""
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from accelerate import Accelerator, utils
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from accelerate_kt.bnb.layers import prepare_4bit_layers
 from accelerate_kt.bnb.state_dict import with_scales
@@ -22,10 +23,8 @@ from accelerate_kt.kt_kernel.rank_local import register_fsdp2_rank_local_paramet
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.patches.transformers.loading import patch_loading_once_imported
 from accelerate_kt.patching.checks import marker
-from accelerate_kt.patching.patch import activate, add, around
+from accelerate_kt.patching.patch import Original, activate, add, around
 from accelerate_kt.watchdog.rank import start_watchdog
-
-Original = Callable[..., Any]
 
 
 @around(
@@ -51,12 +50,12 @@ def init(
                 activate("trl")
 
 
-def _is_loaded_distributed(obj: Any) -> bool:
+def _is_loaded_distributed(obj: object) -> bool:
     return isinstance(obj, nn.Module) and any(marker(module, "_device_mesh") is not None for module in obj.modules())
 
 
-def _require_kt_for_host_experts(accelerator: Accelerator, objects: Iterable[Any]) -> None:
-    """Nothing else would read them on every rank, or average their gradients."""
+def _require_kt_for_host_experts(accelerator: Accelerator, objects: Iterable[object]) -> None:
+    """Raise for host experts on several ranks with KT off: nothing would shard them, or average their gradients."""
     is_alone = accelerator.distributed_type == utils.DistributedType.NO
     models = (obj for obj in objects if isinstance(obj, nn.Module))
     if accelerator.state.kt_config is None and not is_alone and any(map(hosted_layers, models)):
@@ -66,8 +65,8 @@ def _require_kt_for_host_experts(accelerator: Accelerator, objects: Iterable[Any
         )
 
 
-def _recording_baselines(accelerator: Accelerator, objects: Iterable[Any]) -> AbstractContextManager[None]:
-    """Checkpoints leave out only what is still as `prepare` left it."""
+def _recording_baselines(accelerator: Accelerator, objects: Iterable[object]) -> AbstractContextManager[None]:
+    """Record the weights as `prepare` leaves them. A checkpoint leaves out only those that stay so."""
     if accelerator.state.kt_config is None:
         return nullcontext()
     from accelerate_kt.checkpoint import base_model
@@ -82,7 +81,7 @@ def _recording_baselines(accelerator: Accelerator, objects: Iterable[Any]) -> Ab
     why="Puts experts on the engine and splits them. Under FSDP2, takes a model and its optimizer in separate calls.",
     until="Never.",
 )
-def prepare(original: Original, self: Accelerator, *args: Any, device_placement: Any = None) -> Any:
+def prepare(original: Original, self: Accelerator, *args: Any, device_placement: list[bool] | None = None) -> Any:
     # `distributed_type` first: after `_reset_state()`, only its error says what happened.
     is_fsdp2 = self.distributed_type == utils.DistributedType.FSDP and self.is_fsdp2
     _require_kt_for_host_experts(self, args)
@@ -135,7 +134,9 @@ def prepare_deepspeed(original: Original, self: Accelerator, *args: Any) -> Any:
 
 
 @around(Accelerator, "prepare_optimizer", why="Every trainable parameter must really be trained.", until="Never.")
-def prepare_optimizer(original: Original, self: Accelerator, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_optimizer(
+    original: Original, self: Accelerator, optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Optimizer:
     if self.state.kt_config is not None or self.is_fsdp2:
         from accelerate_kt.prepare.guards import watch_optimizer
 
@@ -152,12 +153,12 @@ def prepare_optimizer(original: Original, self: Accelerator, optimizer: Any, *ar
 def clip_grad_norm(
     original: Original,
     self: Accelerator,
-    parameters: Any,
+    parameters: Iterable[Tensor],
     max_norm: float,
     norm_type: float = 2,
     *,
     rank_local_parameters: Iterable[Tensor] | None = None,
-) -> Any:
+) -> Tensor | None:
     if self.state.kt_config is None and not self.is_fsdp2 and rank_local_parameters is None:
         return original(self, parameters, max_norm, norm_type)
     from accelerate_kt.optim.clipping import clip_for
@@ -166,7 +167,7 @@ def clip_grad_norm(
 
 
 @around(Accelerator, "clip_grad_value_", why="Before 1.16 it refuses FSDP2.", until="1.15 is no longer supported.")
-def clip_grad_value(original: Original, self: Accelerator, parameters: Any, clip_value: float) -> None:
+def clip_grad_value(original: Original, self: Accelerator, parameters: Iterable[Tensor], clip_value: float) -> None:
     if not self.is_fsdp2:
         return original(self, parameters, clip_value)
     self.unscale_gradients()
@@ -183,7 +184,7 @@ def get_state_dict(
     unwrap: bool = True,
     adapter_only: bool = False,
     excluded_parameter_names: Iterable[str] = (),
-) -> Any:
+) -> dict[str, Tensor]:
     if not self.is_fsdp2 and adapter_only is False and excluded_parameter_names == ():
         return original(self, model, unwrap)
     from accelerate_kt.checkpoint.state_dict import get_state_dict
@@ -197,7 +198,7 @@ def get_state_dict(
     why="A kill leaves half a checkpoint, and `total_limit` deletes the old ones first. Frozen experts need no saving.",
     until="Never.",
 )
-def save_state(original: Original, self: Accelerator, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+def save_state(original: Original, self: Accelerator, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
     if self.state.kt_config is None:
         return original(self, output_dir, *args, **kwargs)
     from accelerate_kt.checkpoint.state import save_state
@@ -212,8 +213,8 @@ def save_state(original: Original, self: Accelerator, output_dir: Any = None, *a
     until="Never.",
 )
 def save_model(
-    original: Original, self: Accelerator, model: Any, save_directory: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Original, self: Accelerator, model: nn.Module, save_directory: str, *args: Any, **kwargs: Any
+) -> None:
     if hosted_layers(model):
         from accelerate_kt.checkpoint.pretrained import needs_decoding, save_model
 
@@ -233,7 +234,11 @@ def save_model(
     until="Never.",
 )
 def load_state(
-    original: Original, self: Accelerator, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any
+    original: Original,
+    self: Accelerator,
+    input_dir: str | None = None,
+    load_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
 ) -> None:
     is_readable = self.is_fsdp2 or self.distributed_type == utils.DistributedType.NO
     if self.state.kt_config is None and not (is_readable and manifest.is_in(input_dir)):
@@ -276,10 +281,10 @@ def unwrap_model(
 def maybe_context_parallel(
     original: Original,
     self: Accelerator,
-    buffers: Any = None,
-    buffer_seq_dims: Any = None,
-    no_restore_buffers: Any = None,
-) -> Any:
+    buffers: list[Tensor] | None = None,
+    buffer_seq_dims: list[int] | None = None,
+    no_restore_buffers: set[Tensor] | None = None,
+) -> AbstractContextManager[None]:
     if not getattr(self.parallelism_config, "cp_enabled", False):
         return original(self, buffers, buffer_seq_dims, no_restore_buffers)
     from accelerate_kt.context_parallel.context import split_tensors

@@ -1,11 +1,13 @@
+"""Patches to `PartialState` and `AcceleratorState`."""
+
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
+from accelerate import ParallelismConfig
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.utils import DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin, TorchDynamoPlugin
 
 from accelerate_kt.config import choice
 from accelerate_kt.config.plugin import KTransformersPlugin
@@ -14,12 +16,11 @@ from accelerate_kt.distributed.deepspeed_cpu import with_gloo
 from accelerate_kt.fsdp2.cpu import must_run_on_cpu, promote_to_fsdp2, require_one_job
 from accelerate_kt.patches.torch.gloo import let_workers_finish_at_exit
 from accelerate_kt.patching.checks import require
-from accelerate_kt.patching.patch import activate, add, around
+from accelerate_kt.patching.patch import Original, activate, add, around
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.watchdog.rank import current_watchdog, start_watchdog
 from accelerate_kt.watchdog.timeouts import without_timeout
 
-Original = Callable[..., None]
 UNTIL_CPU_FSDP2 = "Upstream runs FSDP2 on CPU."
 
 # A class attribute, because an instance attribute would make the shared state look initialized.
@@ -32,7 +33,7 @@ kt_config_default = add(
     PartialState,
     "__init__",
     why="With no accelerator, each rank of an FSDP2 or KT job would take itself for the only one. A KT job's ranks "
-    "get FSDP2, and begin to watch each other, here. A rank that ends right after a gloo collective can abort.",
+    "get FSDP2, and start their watchdog, here. A rank that ends right after a gloo collective can abort.",
     until=UNTIL_CPU_FSDP2,
 )
 def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
@@ -47,7 +48,7 @@ def partial_state_init(original: Original, self: PartialState, cpu: bool = False
         start_watchdog()
 
 
-def _shards_over_gloo(fsdp_plugin: Any, cpu: bool) -> bool:
+def _shards_over_gloo(fsdp_plugin: FullyShardedDataParallelPlugin | None, cpu: bool) -> bool:
     if is_on_cpu := must_run_on_cpu(fsdp_plugin, cpu):
         activate("torch.gloo")
     return is_on_cpu
@@ -64,7 +65,7 @@ def _has_process_group() -> bool:
     "rank would run DDP under `torchrun`.",
     until="Never.",
 )
-def prepare_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def prepare_backend(original: Original, *args: Any, **kwargs: Any) -> Any:
     return choice.without_ddp(*with_gloo(*original(*args, **kwargs)))
 
 
@@ -94,9 +95,9 @@ def accelerator_state_init(
     self: AcceleratorState,
     mixed_precision: str | None = None,
     cpu: bool = False,
-    dynamo_plugin: Any = None,
-    deepspeed_plugin: Any = None,
-    fsdp_plugin: Any = None,
+    dynamo_plugin: TorchDynamoPlugin | None = None,
+    deepspeed_plugin: DeepSpeedPlugin | None = None,
+    fsdp_plugin: FullyShardedDataParallelPlugin | None = None,
     *args: Any,
     kt_config: KTransformersPlugin | None = None,
     **kwargs: Any,
@@ -129,7 +130,7 @@ def reset_state(original: Original, *args: Any, **kwargs: Any) -> None:
     choice.forget_plugin()
 
 
-def _start_context_parallel(state: AcceleratorState, parallelism: Any) -> None:
+def _start_context_parallel(state: AcceleratorState, parallelism: ParallelismConfig) -> None:
     if parallelism.total_size != state.num_processes:
         raise ValueError(
             f"This context parallel job has {state.num_processes} processes, but the total_size of its "

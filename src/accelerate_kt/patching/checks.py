@@ -1,4 +1,4 @@
-"""Checks that other libraries still have the names in `record.py`, and refuses a feature whose name is gone."""
+"""Checks that other libraries still have the names in `requirements.py`, and refuses a feature whose name is gone."""
 
 import functools
 import importlib.metadata
@@ -22,7 +22,7 @@ def require(feature: Feature) -> None:
         raise refusal(feature, missing)
 
 
-def marker(owner: Any, name: str, default: Any = None) -> Any:
+def marker(owner: object, name: str, default: Any = None) -> Any:
     """Read a private attribute that a library sets on some objects only, such as `_orig_mod`.
 
     Its absence means `default` only while the library still sets it anywhere. Otherwise this raises `ImportError`.
@@ -40,7 +40,7 @@ def marker(owner: Any, name: str, default: Any = None) -> Any:
 
 
 def missing_from(names: Names) -> list[str]:
-    """Empty for a library that is not imported, or for a release from before these names."""
+    """Return the names that their library lacks: none if it is not imported, or is from before these names."""
     if sys.modules.get(names.library) is None or is_before(names.library, names.since or OLDEST.get(names.library, "")):
         return []
     if names.is_in_source:
@@ -59,13 +59,13 @@ def is_before(library: str, release: str) -> bool:
 
 
 def version_of(library: str) -> str:
-    """The imported module's own version, since a fork's distribution has another name."""
+    """Return the imported module's own version, since a fork's distribution has another name."""
     module = sys.modules.get(library)
     return str(module.__version__) if module and hasattr(module, "__version__") else _installed_version(library)
 
 
 def refusal(feature: str, missing: Iterable[str]) -> ImportError:
-    """The error for a feature that cannot run. `missing` holds dotted names, each starting with its library."""
+    """Return the error for a feature that cannot run. `missing` holds dotted names, each starting with its library."""
     missing = [name.replace(":", ".") for name in missing]
     libraries = dict.fromkeys(name.partition(".")[0] for name in missing)
     releases = " and ".join(f"{library} {version_of(library)}" for library in libraries)
@@ -91,7 +91,7 @@ def _is_set_in(source: str, name: str) -> bool:
 
 @functools.cache
 def _source_of(module: str) -> str:
-    """The text of a module, or of a whole package. Importing it could take seconds."""
+    """Read the text of a module, or of a whole package. Importing it could take seconds."""
     library, *parts = module.split(".")
     path = Path(sys.modules[library].__path__[0], *parts)
     files = path.rglob("*.py") if path.is_dir() else path.parent.glob(f"{path.name}.py")

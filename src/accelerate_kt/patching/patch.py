@@ -1,4 +1,4 @@
-"""A patch: one change to one name in someone else's module or class."""
+"""Declares and applies patches: changes to one name in another library's module, class or object."""
 
 import dataclasses
 import functools
@@ -14,12 +14,15 @@ from typing import Any
 from accelerate_kt.patching.checks import is_before, refusal
 
 Original = Callable[..., Any]  # the function that a patch wraps
+Owner = ModuleType | type | str  # in a library that may be missing, its name: "module" or "module:Class"
 _NAMESPACE = vars(ModuleType)["__dict__"]  # reads a module's own names, whatever a subclass does to attribute access
 
 
 @dataclasses.dataclass(frozen=True)
 class Patch:
-    owner: Any  # a module or class. In a library that may be missing, its name: "module" or "module:Class".
+    """A change to one name in a module or class."""
+
+    owner: Owner
     name: str
     build: Callable[[Any], Any]  # from the present value to the patched one
     why: str
@@ -29,6 +32,7 @@ class Patch:
 
     @property
     def target(self) -> str:
+        """The full dotted name of what is patched."""
         if isinstance(self.owner, str):
             return f"{self.owner.replace(':', '.')}.{self.name}"
         if isinstance(self.owner, ModuleType):
@@ -40,7 +44,7 @@ class Patch:
         return self.target.partition(".")[0]
 
     def resolved(self) -> "Patch":
-        """Imports an owner that was given by name."""
+        """Return this patch with its owner imported, if that was given by name."""
         return (
             dataclasses.replace(self, owner=pkgutil.resolve_name(self.owner)) if isinstance(self.owner, str) else self
         )
@@ -74,7 +78,7 @@ class InstancePatch:
             vars(instance).update(own)
 
 
-def around(owner: Any, name: str, *, why: str, until: str, since: str = "") -> Callable[[Callable[..., Any]], Patch]:
+def around(owner: Owner, name: str, *, why: str, until: str, since: str = "") -> Callable[[Callable[..., Any]], Patch]:
     """Declare a wrapper for a function or method. It is called with the original, then the caller's arguments.
 
     The result keeps the original's docstring and signature, plus the wrapper's own optional arguments.
@@ -82,22 +86,23 @@ def around(owner: Any, name: str, *, why: str, until: str, since: str = "") -> C
     return lambda wrapper: Patch(owner, name, functools.partial(_wrap, wrapper), why, until, since=since)
 
 
-def replace(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
+def replace(owner: Owner, name: str, value: object, *, why: str, until: str) -> Patch:
     """Declare another value for a name that cannot be wrapped, such as a class."""
     return Patch(owner, name, lambda _: value, why, until)
 
 
-def rebuild(owner: Any, name: str, build: Callable[[Any], Any], *, why: str, until: str) -> Patch:
+def rebuild(owner: Owner, name: str, build: Callable[[Any], Any], *, why: str, until: str) -> Patch:
     """Declare a value that is made from the present one, for compiled code, which has no signature to keep."""
     return Patch(owner, name, build, why, until)
 
 
-def add(owner: Any, name: str, value: Any, *, why: str, until: str) -> Patch:
+def add(owner: Owner, name: str, value: object, *, why: str, until: str) -> Patch:
     """Declare a name that upstream does not have."""
     return Patch(owner, name, lambda _: value, why, until, is_new=True)
 
 
 def patches_in(module: ModuleType) -> list[Patch]:
+    """Return the patches that a module declares at its top level."""
     return [value for value in vars(module).values() if isinstance(value, Patch)]
 
 
@@ -110,7 +115,7 @@ def activate(name: str) -> None:
 
 
 def apply_module(module: str, *, aliases_in: str, feature: str = "its patches") -> None:
-    """`apply` every patch that one of our modules declares."""
+    """Apply every patch that one of our modules declares, as `apply` does."""
     apply(patches_in(sys.modules[module]), aliases_in=aliases_in, feature=feature)
 
 
@@ -124,7 +129,7 @@ def apply(patches: Iterable[Patch], *, aliases_in: str, feature: str = "its patc
         raise refusal(feature, missing)
     patches = [patch.resolved() for patch in patches]
     # Build everything first, since that can fail too. Patches of one name nest, the first innermost.
-    built: dict[tuple[Any, str], Any] = {}
+    built: dict[tuple[Owner, str], object] = {}
     for patch in patches:
         key = patch.owner, patch.name
         built[key] = patch.build(built[key] if key in built else getattr(*key, None))

@@ -1,7 +1,7 @@
 """The names in other libraries that each feature relies on, although those libraries may change them at any time.
 
-`names.require` refuses a feature whose name is gone. The targets of patches are checked by `apply`, and need no line
-here. `python -m tools.uses` lists what the source uses and this record lacks.
+`checks.require` refuses a feature whose name is gone. The targets of patches are checked by `apply`, and need no line
+here. `python -m tools.uses` lists what the source uses and this table lacks.
 """
 
 from enum import StrEnum
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Feature(StrEnum):
+    """What is refused if a name is gone, as the error words it."""
+
     HOST_EXPERTS = "host experts"
     LORA = "LoRA on host experts"
     LOADING = "loading with KT on"
@@ -24,6 +26,8 @@ class Feature(StrEnum):
 
 
 class Names(NamedTuple):
+    """Some names in one module or class of another library."""
+
     owner: str
     names: tuple[str, ...]
     is_in_source: bool
@@ -35,16 +39,16 @@ class Names(NamedTuple):
 
 
 def has(owner: str, names: str, since: str = "") -> Names:
-    """Attributes of a module, or of a "module:Class"."""
+    """Require attributes of a module, or of a "module:Class"."""
     return Names(owner, tuple(names.split()), False, since)
 
 
 def sets(module: str, names: str, since: str = "") -> Names:
-    """Attributes that only instances have, so they are looked for in the source of a module or a package."""
+    """Require attributes that only instances have. They are looked for in the source of a module or a package."""
     return Names(module, tuple(names.split()), True, since)
 
 
-# The record starts with these releases. Earlier ones, which downstream packages fork, lack some of its names.
+# The table starts with these releases. Earlier ones, which downstream packages fork, lack some of its names.
 OLDEST = {"transformers": "5.17", "peft": "0.20"}
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"

@@ -27,6 +27,7 @@ def install() -> bool:
 
 
 def patch_loaded_modules(aliases_in: str = "accelerate") -> None:
+    """Apply the files of the series that are still pending. A command's waits until that command is imported."""
     pending = {
         name: load_patches(name, file)
         for name, file in patch_files().items()
@@ -38,7 +39,7 @@ def patch_loaded_modules(aliases_in: str = "accelerate") -> None:
 
 
 def patch_files() -> dict[str, Path]:
-    """Each patched upstream module, with the file that patches it."""
+    """Return each patched upstream module's name, with the file that patches it."""
     root = Path(__file__).parents[2]
     folder = root / _PACKAGE if (root / _PACKAGE).is_dir() else root / "accelerate"  # installed, or a checkout
     return {
@@ -48,6 +49,7 @@ def patch_files() -> dict[str, Path]:
 
 
 def load_patches(upstream_module: str, file: Path) -> list[Patch]:
+    """Run one file of the series, and return the patches that it declares."""
     spec = importlib.util.spec_from_file_location(upstream_module.replace("accelerate", _PACKAGE, 1), file)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""Messages to the user."""
+"""Prints messages for the user."""
 
 import logging
 import os

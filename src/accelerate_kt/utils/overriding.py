@@ -1,4 +1,4 @@
-"""Showing other code other values for a while."""
+"""Changes another object's settings for the length of a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,8 @@ from typing import Any
 
 
 @contextmanager
-def overridden(owner: Any, /, **values: Any) -> Iterator[None]:
+def overridden(owner: object, /, **values: object) -> Iterator[None]:
+    """Set attributes inside the block, and restore them after it. For methods, see `InstancePatch`."""
     given = {name: getattr(owner, name) for name in values}
     for name, value in values.items():
         setattr(owner, name, value)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.moe.ops.streaming import Streamer
-from accelerate_kt.moe.weights.lazy import LazyParameter, storage_of
-from accelerate_kt.moe.weights.states import StorageFormat, format_name
-from accelerate_kt.moe.weights.storage import compact_storage, quantized_storage, storage_format
+from accelerate_kt.moe.weights.lazy import LazyParameter
+from accelerate_kt.moe.weights.states import StorageFormat, format_name, upcast
+from accelerate_kt.moe.weights.storage import quantized_storage, storage_format
 from accelerate_kt.patches.instances.experts import LORA_MERGE
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
@@ -90,9 +90,7 @@ class ExpertLayer(ABC):
 
     def widen(self, slot: Slot) -> None:
         """Upcast or dequantize a weight for good, because it is about to change."""
-        if held := compact_storage(slot.parameter):
-            held.materialize()
-            storage_of(slot.parameter)
+        upcast(slot.parameter)
 
     def upcast_before_merging(self, wrapper: nn.Module, slots: Iterable[Slot]) -> None:
         """Make a PEFT layer's `merge` upcast these weights first, or most of its update would be rounded away."""

@@ -1,4 +1,4 @@
-"""Keeping gloo's worker threads from aborting a rank."""
+"""Keeps gloo's worker threads from aborting a rank."""
 
 import atexit
 import functools
@@ -15,27 +15,29 @@ from accelerate_kt.patching.patch import apply_module, rebuild
 
 @functools.cache
 def let_workers_finish_at_exit() -> None:
-    """A worker frees a collective's tensors after it has woken the caller, and needs the GIL for that.
+    """Make this rank pause for a moment as it exits, so that gloo's workers can finish.
 
-    If Python begins to end meanwhile, the rank aborts. torch can join a worker only by freeing its group, which meshes
-    and models keep alive past `destroy_process_group`. So the rank gives up the GIL and its core for a moment.
+    A worker frees a collective's tensors after it has woken the caller, and needs the GIL for that. If Python begins
+    to end meanwhile, the rank aborts. torch can join a worker only by freeing its group, which meshes and models keep
+    alive past `destroy_process_group`.
     """
     atexit.register(time.sleep, 0.25)
 
 
 @functools.cache
 def apply_patches() -> None:
-    """For every group made from now on. Not for every job: a DDP hook that waits in a callback needs the second.
+    """Give every gloo group that is made from now on one worker thread.
 
     torch gives a group two, and both write the name of the last collective into one string without a lock. With the
-    long name of a DTensor's gather that frees memory twice, and a rank aborts, once in very many collectives.
+    long name of a DTensor's gather that frees memory twice, and a rank aborts, once in very many collectives. Not
+    every job gets this patch: a DDP hook that waits in a callback needs the second thread.
     """
     if dist.is_available() and dist.is_gloo_available():
         apply_module(__name__, aliases_in="torch.distributed.distributed_c10d")
 
 
 def _with_one_worker(original: Callable[..., None]) -> Callable[..., None]:
-    def init(self: Any, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
+    def init(self: Any, store: dist.Store, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
         (options,) = [*args, *kwargs.values()] or [dist.constants.default_pg_timeout]
         if isinstance(options, timedelta):
             timeout, options = options, self._Options()

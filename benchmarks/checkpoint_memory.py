@@ -1,4 +1,4 @@
-"""What saving and loading add to a rank's memory, beside gathering the whole model on rank 0. On Linux."""
+"""Measure what saving and loading add to a rank's memory, against gathering the model on rank 0. It needs Linux."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ CONFIG = Qwen3MoeConfig(
     num_key_value_heads=2,
     num_experts=24,
 )
-PEER = "`get_state_dict`, which gathers everything"
+BASELINE = "`get_state_dict`, which gathers everything"
 
 
 def added_by(call):
@@ -40,7 +40,7 @@ def measure(folder):
     optimizer.step()
     optimizer.zero_grad()
 
-    added = {PEER: added_by(lambda: accelerator.get_state_dict(model))}
+    added = {BASELINE: added_by(lambda: accelerator.get_state_dict(model))}
     for layout in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
         plugin.set_state_dict_type(layout)
         added[f"`save_state`, {layout}"] = added_by(lambda: accelerator.save_state(folder / "state"))
@@ -57,7 +57,7 @@ def main():
     peaks = {call: max(added[call] for added in ranks) for call in ranks[0]}
     print("| Call | Added to a rank's peak |\n|---|---|")
     for call, peak in peaks.items():
-        print(f"| {call} | {peak / 1e6:,.0f} MB ({peak / peaks[PEER]:.0%}) |")
+        print(f"| {call} | {peak / 1e6:,.0f} MB ({peak / peaks[BASELINE]:.0%}) |")
 
 
 if __name__ == "__main__":

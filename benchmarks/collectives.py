@@ -1,6 +1,6 @@
-"""Counts the tensor shapes, bytes and XLA compilations of object collectives: torch's, upstream's for Neuron, ours.
+"""Count the tensor shapes, bytes and XLA compilations of object collectives: torch's, upstream's for Neuron, ours.
 
-Run it with `.venv-xla/bin/python benchmarks/collectives.py`, after `tests_xla/build_env.sh`.
+Run it with `make benchmark-collectives`.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def measure_on_gloo(operation, implementation, sizes):
 
 
 def measure_on_xla(operation, implementation, sizes):
-    """Compilations for the first half of the payloads, and for the second."""
+    """Count compilations for the first half of the payloads, and for the second."""
     collective = choose(operation, implementation)
     counts = []
     with linked(DistributedType.MULTI_NEURON):

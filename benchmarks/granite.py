@@ -1,4 +1,4 @@
-"""The model and the text on which the benchmarks train, and a step of it."""
+"""The model and the text on which the benchmarks train, and one training step."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ def load():
 
 
 def batches(count, rows, length):
-    """Other text in each, so that routing differs from step to step."""
+    """Return token ids of shape (count, rows, length). Each batch has other text, so routing differs between steps."""
     lines = (json.loads(line) for line in TEXT.read_text("utf-8").splitlines())
     text = "\n".join(f"{line['prompt']} {line['completion']}" for line in lines)
     ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text).input_ids)

@@ -1,4 +1,4 @@
-"""Merges the demo's adapter, converts the result for llama.cpp, and asks its server the demo's held-out questions."""
+"""Merge the demo's adapter, convert the result for llama.cpp, and ask its server the demo's held-out questions."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The loss curve on two ranks with host experts, beside one process of stock Transformers and PEFT."""
+"""Compare the loss curve on two ranks with KT on against one process of stock Transformers and PEFT."""
 
 import json
 import subprocess

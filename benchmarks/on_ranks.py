@@ -1,4 +1,4 @@
-"""Runs a measurement in fresh processes, which form one job on this machine."""
+"""Run a measurement in fresh processes, which form one job on this machine."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from transformers.utils import logging
 
 
 def on_ranks(size, measure, *settings):
-    """What `measure(*settings)` returns on each rank."""
+    """Run `measure(*settings)` on `size` ranks, and return their results in the order in which they finish."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Peak memory of a training step under FSDP2, with the model's own plan and as one unit. On Linux, or on GPUs."""
+"""Measure a step's peak memory under FSDP2, with the model's own plan and as one unit. It needs Linux or GPUs."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What each rank holds of a 4-bit model after a training step, beside one process."""
+"""Measure how much of a 4-bit model each rank holds after a training step, against one process."""
 
 import argparse
 import gc
@@ -24,7 +24,7 @@ def plugin_for(backend):
 
 
 def bytes_in(tensors):
-    """Of the storage behind them, so a view of a whole weight counts as the whole."""
+    """Add up the storage behind the tensors, so that a view of a weight counts as the whole weight."""
     storages = [getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}.values())
 

@@ -1,4 +1,4 @@
-"""Checkpoints of real shapes with random weights, written without ever holding them whole."""
+"""Write checkpoints of real shapes with random weights, without holding a whole model in memory."""
 
 import json
 
@@ -10,7 +10,7 @@ OLMOE = transformers.OlmoeConfig(intermediate_size=1024, dtype="bfloat16", archi
 
 
 def save_random(config, folder):
-    """A shard for each layer, with a tensor for each expert and projection, as publishers store them."""
+    """Write a shard for each layer, with a tensor for each expert and projection, as publishers store them."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     shards = {}

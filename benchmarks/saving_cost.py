@@ -1,4 +1,4 @@
-"""How a LoRA checkpoint grows with the frozen experts, and `export` with the number of tensors. On Linux."""
+"""Measure how a LoRA checkpoint scales with frozen experts, and `export` with the tensor count. It needs Linux."""
 
 import functools
 import statistics
@@ -17,8 +17,13 @@ from accelerate_kt.cli.export.steps import export
 from checkpoint_memory import added_by
 
 
-def save_base(folder, experts, inner, hidden, layers):
-    sizes = {"num_experts": experts, "moe_intermediate_size": inner, "hidden_size": hidden, "num_hidden_layers": layers}
+def save_base(folder, experts, intermediate, hidden, layers):
+    sizes = {
+        "num_experts": experts,
+        "moe_intermediate_size": intermediate,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+    }
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     config = Qwen3MoeConfig(vocab_size=512, num_experts_per_tok=2, **heads, **sizes)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -26,16 +31,16 @@ def save_base(folder, experts, inner, hidden, layers):
 
 
 def seconds(call):
-    """Of processor time, which other jobs and the disk disturb least."""
+    """Return the call's CPU time, which other jobs and the disk disturb least."""
     start = time.process_time()
     call()
     return time.process_time() - start
 
 
-def checkpoint_cost(base, folder, form):
-    """The adapter is on attention, so only the frozen experts grow."""
+def checkpoint_cost(base, folder, weight_format):
+    """Return the experts' bytes, and a save's time and added memory. LoRA is on attention, so only experts grow."""
     accelerator = Accelerator(
-        cpu=True, kt_config=KTransformersPlugin(enabled=True, kt_config={"kt_expert_weight_format": form})
+        cpu=True, kt_config=KTransformersPlugin(enabled=True, kt_config={"kt_expert_weight_format": weight_format})
     )
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(target_modules=["q_proj"]))
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))
@@ -48,7 +53,7 @@ def checkpoint_cost(base, folder, form):
 
 
 def export_cost(folder, experts):
-    base = save_base(folder / "base", experts, inner=16, hidden=16, layers=8)
+    base = save_base(folder / "base", experts, intermediate=16, hidden=16, layers=8)
     lora = LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).save_pretrained(folder / "adapter")
     runs = [functools.partial(export, folder / "adapter", folder / str(n), "merged", None, None) for n in range(3)]
@@ -60,12 +65,15 @@ def main():
         folder = Path(name)
         small, large = (export_cost(folder / str(experts), experts) for experts in (156, 1560))
         print(f"`export` of 37,440 expert tensors takes {large / small:.1f} times as long as 3,744 ({small:.1f} s).")
-        bases = [save_base(folder / f"base-{inner}", 8, inner, hidden=512, layers=4) for inner in (256, 2560)]
+        bases = [
+            save_base(folder / f"base-{intermediate}", 8, intermediate, hidden=512, layers=4)
+            for intermediate in (256, 2560)
+        ]
         print("| Frozen experts | Held | `save_state` | Added to the peak |\n|---|---|---|---|")
-        for form in ("bf16", "int4"):
-            costs = [checkpoint_cost(base, folder / "state", form) for base in bases]
+        for weight_format in ("bf16", "int4"):
+            costs = [checkpoint_cost(base, folder / "state", weight_format) for base in bases]
             for held, taken, added in costs:
-                print(f"| {form} | {held / 1e6:.0f} MB | {taken / costs[0][1]:.2f} | {added / 1e6:.1f} MB |")
+                print(f"| {weight_format} | {held / 1e6:.0f} MB | {taken / costs[0][1]:.2f} | {added / 1e6:.1f} MB |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""LoRA on Qwen3-30B-A3B's shape, with random weights: each `kt_expert_device`, beside two stock ways to use a GPU.
+"""Compare each `kt_expert_device` with two stock GPU setups, for LoRA on random weights of Qwen3-30B-A3B's shape.
 
 It needs no network, and starts no measurement after 8 minutes. On a simulated GPU it runs at a tiny size, which shows
 only that it works.
@@ -33,10 +33,10 @@ OFFLOAD, RESIDENT = "stock FSDP2 with CPU offload", "stock, all on the GPU"
 
 
 class CountingStreamer(Streamer):
-    crossed = 0
+    streamed = 0
 
     def crossing(self, group, stacks, *others):
-        CountingStreamer.crossed += len(group.experts) * sum(s.nbytes // len(s) for s in stacks if s is not None)
+        CountingStreamer.streamed += len(group.experts) * sum(s.nbytes // len(s) for s in stacks if s is not None)
         return super().crossing(group, stacks, *others)
 
 
@@ -46,7 +46,7 @@ def now():
 
 
 def bus_rate():
-    """Of large copies from page-locked memory."""
+    """Return the bytes per second of large copies from pinned memory to the GPU."""
     source = torch.ones(2**20 if OPTIONS.tiny else 2**28, dtype=torch.uint8, pin_memory=True)
     target, times = torch.empty_like(source, device=DEVICE), []
     for _ in range(5):
@@ -73,33 +73,33 @@ def random_model(layers):
     return get_peft_model(model, LoraConfig(r=8, target_modules=[], target_parameters=targets)).train()
 
 
-def placed(model, way):
+def placed(model, setup):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
-    if way == RESIDENT:
+    if setup == RESIDENT:
         return model.to(DEVICE)
-    if way == OFFLOAD:
+    if setup == OFFLOAD:
         dist.init_process_group("cpu:gloo,cuda:nccl", rank=0, world_size=1, store=dist.HashStore())
         options = {"mesh": init_device_mesh(DEVICE.type, (1,)), "offload_policy": CPUOffloadPolicy()}
-        for parameter in model.parameters():  # a unit has one type
+        for parameter in model.parameters():  # an FSDP unit has one dtype
             parameter.data = parameter.data.bfloat16()
         for module in (*model.base_model.model.model.layers, model):
             fully_shard(module, **options)
         return model
     AcceleratorState._reset_state(reset_partial_state=True)
-    settings = {"kt_expert_device": way, "kt_activation_policy": {"cpu": "retain"}}
+    settings = {"kt_expert_device": setup, "kt_activation_policy": {"cpu": "retain"}}
     return Accelerator(kt_config=accelerate_kt.KTransformersPlugin(True, settings)).prepare(model)
 
 
-def measure(way, layers, sizes):
-    """For each number of tokens: seconds, peak bytes on the GPU, and streamed bytes."""
-    model, figures = placed(random_model(layers), way), {}
+def measure(setup, layers, sizes):
+    """Return a step's seconds, peak bytes on the GPU and streamed bytes, for each number of tokens."""
+    model, figures = placed(random_model(layers), setup), {}
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     for tokens in sizes:
         if time.monotonic() - START > SECONDS:
             break
-        times, CountingStreamer.crossed = [], 0
+        times, CountingStreamer.streamed = [], 0
         torch.cuda.reset_peak_memory_stats()
         try:
             for _ in range(STEPS):
@@ -113,7 +113,7 @@ def measure(way, layers, sizes):
         figures[tokens] = (
             min(times[1:]),
             torch.cuda.max_memory_allocated(),
-            CountingStreamer.crossed / STEPS,
+            CountingStreamer.streamed / STEPS,
         )
     del model, optimizer
     gc.collect()
@@ -121,10 +121,10 @@ def measure(way, layers, sizes):
 
 
 def layers_in_time():
-    """The CPU is the slowest way. It gets a fifth of the time, and every way must fit in memory."""
+    """Choose a layer count at which the CPU, the slowest setup, takes a fifth of the time and every setup fits."""
     seconds = measure("cpu", 1, TOKENS[1:2])[TOKENS[1]][0] * STEPS * sum(TOKENS) / TOKENS[1]
-    rooms = [psutil.virtual_memory().available, torch.cuda.mem_get_info()[1] - 16e9]
-    return max(1, min(math.floor(SECONDS / 5 / seconds), int(min(rooms) / 4e9), 2 if OPTIONS.tiny else 12))
+    free_bytes = [psutil.virtual_memory().available, torch.cuda.mem_get_info()[1] - 16e9]
+    return max(1, min(math.floor(SECONDS / 5 / seconds), int(min(free_bytes) / 4e9), 2 if OPTIONS.tiny else 12))
 
 
 def main():
@@ -135,19 +135,19 @@ def main():
     print(f"{name}; {torch.get_num_threads()} CPU threads; {layers} layers; the bus carries {rate / 1e9:.1f} GB/s.\n")
     print("| Experts | Tokens | Tokens/s | Peak GPU memory | Share of the bus's rate |\n|---|---|---|---|---|")
     results = {}
-    for way in ("gpu", "auto", "cpu", RESIDENT, OFFLOAD):
-        results[way] = measure(way, layers, TOKENS)
+    for setup in ("gpu", "auto", "cpu", RESIDENT, OFFLOAD):
+        results[setup] = measure(setup, layers, TOKENS)
         for tokens in TOKENS:
-            if tokens not in results[way]:
-                print(f"| {way} | {tokens:,} | out of memory or time | | |")
+            if tokens not in results[setup]:
+                print(f"| {setup} | {tokens:,} | out of memory or time | | |")
                 continue
-            seconds, peak, crossed = results[way][tokens]
-            share = f"{crossed / seconds / rate:.0%}" if crossed else ""
-            print(f"| {way} | {tokens:,} | {tokens / seconds:,.0f} | {peak / 1e9:.1f} GB | {share} |", flush=True)
+            seconds, peak, streamed = results[setup][tokens]
+            share = f"{streamed / seconds / rate:.0%}" if streamed else ""
+            print(f"| {setup} | {tokens:,} | {tokens / seconds:,.0f} | {peak / 1e9:.1f} GB | {share} |", flush=True)
     dist.destroy_process_group()
     print("\nTargets: `auto` at 0.95 of the better of `cpu` and `gpu`, and 2 of FSDP2; `gpu` at 80% of the bus.")
-    for tokens in sorted(set.intersection(*(set(results[way]) for way in ("auto", "cpu", "gpu", OFFLOAD)))):
-        auto, cpu, gpu, offload = (results[way][tokens][0] for way in ("auto", "cpu", "gpu", OFFLOAD))
+    for tokens in sorted(set.intersection(*(set(results[setup]) for setup in ("auto", "cpu", "gpu", OFFLOAD)))):
+        auto, cpu, gpu, offload = (results[setup][tokens][0] for setup in ("auto", "cpu", "gpu", OFFLOAD))
         print(f"{tokens:,} tokens: `auto` is at {min(cpu, gpu) / auto:.2f} and {offload / auto:.2f}.")
 
 

@@ -1,4 +1,4 @@
-"""Time and peak memory of a training job on the CPU, in processes of its own. It needs Linux."""
+"""Measure the time and peak memory of a training job on the CPU, in fresh processes. It needs Linux."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ class Run(NamedTuple):
     job: Job
     layers: int | None = None
     model: str = granite.MODEL
-    steps: int = 3  # that are timed, after one that is not
+    steps: int = 3  # timed steps, after one warm-up step
 
     @property
     def config(self):
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
     @property
     def has_masters(self):
-        """Full fine-tuning in bf16 keeps fp32 weights under autocast, on both sides."""
+        """Whether the job keeps fp32 master weights under autocast, as full fine-tuning in bf16 does on both sides."""
         return self.job.mode == "full" and self.job.dtype == "bf16"
 
     def estimated(self):
@@ -59,7 +59,7 @@ class Figures(NamedTuple):
 
 
 def measure(run, stock=None):
-    """`stock` names an experts implementation of Transformers."""
+    """Run the job with KT on, or on stock code if `stock` names one of Transformers' experts implementations."""
     peak = 0
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(on_ranks, run.job.ranks, _train, run, stock)
@@ -71,7 +71,7 @@ def measure(run, stock=None):
 
 
 def fastest_stock(run):
-    """The implementation is chosen on two layers."""
+    """Measure the stock experts implementation that is fastest on two layers. Return its figures and its name."""
     (times,) = on_ranks(1, _times_of_implementations, run._replace(layers=2, steps=2))
     return measure(run, name := min(times, key=times.get)), name
 
@@ -116,7 +116,7 @@ def _train(run, stock):
 
 
 def _resident_in_ranks():
-    """They map the same files, so those count once."""
+    """Add up the ranks' resident memory, counting the files that they all map once."""
     sizes = []
     for rank in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""Reads a file of conversations and turns it into batches. Only the last answer of each is learned."""
+"""Read a file of conversations and turn it into batches. The loss covers only the last answer of each."""
 
 import csv
 import difflib
@@ -26,7 +26,7 @@ LAYOUTS = (
     ("instruction", "output"),
     ("instruction", "response"),
 )
-FORMS = (
+FORMAT_HINT = (
     'Write each line as {"prompt": "...", "completion": "..."}, or as '
     '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}. '
     "Alpaca's and ShareGPT's keys work too."
@@ -45,7 +45,7 @@ def read_conversations(path):
             try:
                 messages, rest = _messages(row)
             except ValueError as error:
-                raise SystemExit(f"{path}, {place}: {error}. {FORMS}") from None
+                raise SystemExit(f"{path}, {place}: {error}. {FORMAT_HINT}") from None
             conversations.append(messages)
             unused |= rest
     except UnicodeDecodeError as error:
@@ -54,14 +54,14 @@ def read_conversations(path):
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror or error}. Give a JSONL, CSV or Parquet file.") from None
     if not conversations:
-        raise SystemExit(f"{path} holds no examples. {FORMS}")
+        raise SystemExit(f"{path} holds no examples. {FORMAT_HINT}")
     if unused:
         print(f"{path}: the model does not see {', '.join(f'`{key}`' for key in unused)}.", file=sys.stderr)
     return conversations
 
 
 def _json_rows(path):
-    """One JSON object after another, or a JSON list of them."""
+    """Yield each row's place and value, from consecutive JSON objects or a JSON list of them."""
     text = re.sub(
         r"(?s)\A(\s*)\[(\s*(?:\{.*)?)\]\s*\Z", r"\1 \2", path.read_text("utf-8-sig")
     )  # without a list's brackets
@@ -73,12 +73,12 @@ def _json_rows(path):
         try:
             row, end = decoder.raw_decode(text, start)
         except ValueError as error:
-            raise SystemExit(f"{path}, line {line}: {error}. {FORMS}") from None
+            raise SystemExit(f"{path}, line {line}: {error}. {FORMAT_HINT}") from None
         yield f"line {line}", row
 
 
 def _table_rows(path):
-    """Every cell stays text. `datasets` would guess types, and turn an answer such as 007 or None into another."""
+    """Yield each CSV or TSV row's place and cells, as text. `datasets` would guess types, and change 007 or None."""
     text = path.read_text("utf-8-sig")
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     dialect = csv.excel_tab if path.suffix.lower() == ".tsv" else csv.excel
@@ -117,7 +117,7 @@ def _messages(row):
         raise ValueError("this is not a JSON object")
     layouts = [keys for keys in LAYOUTS if all(key in row for key in keys)]
     if not layouts:
-        raise _lacking(row, ("prompt", "completion", "messages", "instruction", "output", "conversations"))
+        raise _missing_key_error(row, ("prompt", "completion", "messages", "instruction", "output", "conversations"))
     keys = next((keys for keys in layouts if all(row[key] for key in keys)), layouts[0])  # a table has every column
     rest = {key: value for key, value in row.items() if key not in keys and value not in (None, "", [])}
     match [row[key] for key in keys]:
@@ -176,12 +176,12 @@ def _message(message):
         case {"role": _, "content": content}:
             raise ValueError(f"`content` is {content!r}, but must be text")
         case dict():
-            raise _lacking(message, ("role", "content"))
+            raise _missing_key_error(message, ("role", "content"))
     raise ValueError(f"a message is {message!r}, but must have a `role` and a `content`")
 
 
-def _lacking(row, keys):
-    """Other keys, such as an id, are fine. One counts as misspelled only when a key like it is missing."""
+def _missing_key_error(row, keys):
+    """Return the error for a missing key. Another key, such as an id, counts as misspelled only if it is similar."""
     missing = [key for key in keys if key not in row]
     for key in (key for key in row if key not in keys):
         if nearest := difflib.get_close_matches(key.lower(), missing, n=1):

@@ -1,4 +1,4 @@
-"""Fine-tunes on long rows of text, each of which is split between the ranks.
+"""Fine-tune with context parallelism, which splits each long sequence between the ranks.
 
 accelerate launch --num_processes 2 --parallelism_config_cp_size 2 examples/context_parallel.py [MODEL [OUTPUT]]
 

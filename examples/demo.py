@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained MoE with LoRA on its experts alone, which stay in host memory. Run it with `make demo`."""
+"""Fine-tune a pretrained MoE with LoRA on its experts alone, which stay in host memory. Run it with `make demo`."""
 
 import argparse
 import itertools
@@ -41,7 +41,7 @@ def parse_arguments():
 
 
 def hold_out(conversations, path):
-    """Some for training and some to measure on. A repeated example is never on both sides."""
+    """Split the conversations into a training set and a held-out set. A repeated example is never in both."""
     distinct = list({repr(messages): messages for messages in conversations}.values())
     if len(distinct) < 2:
         raise SystemExit(f"{path} needs at least 2 different examples, one to hold out, but has {len(distinct)}.")

@@ -1,4 +1,4 @@
-"""Shards a hand-written model by a plan. It learns to count, with its head tied to its embedding.
+"""Shard a custom model by an FSDP2 plan. It learns to count, with its head tied to its embedding.
 
 accelerate launch --use_fsdp --fsdp_version 2 --num_processes 2 examples/fsdp_plan.py
 """

@@ -1,4 +1,4 @@
-"""Trains a whole model under FSDP2, and leaves its norms and the last projection of each MLP unsharded.
+"""Train a whole model under FSDP2, and leave its norms and the last projection of each MLP unsharded.
 
 accelerate launch --use_fsdp --fsdp_version 2 --num_processes 2 examples/ignored_modules.py [MODEL [OUTPUT]]
 """

@@ -10,7 +10,7 @@ do_train: true
 finetuning_type: lora
 lora_rank: 8
 lora_alpha: 16
-# The last three reach the experts. `all` finds only linear layers, and stacked experts have none.
+# PEFT maps the last three to this family's grouped experts. `all` finds only linear layers, so it misses them.
 lora_target: q_proj,v_proj,gate_proj,up_proj,down_proj
 # Otherwise one process loads the whole model onto the GPU.
 low_cpu_mem_usage: false

@@ -1,4 +1,4 @@
-"""Finding the Python snippets of a page, and running one with the names that its reader already has."""
+"""Find the Python snippets of a page, and run one with the names that its reader already has."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from helpers.models import VOCAB, build
 
 
 def snippets_in(page):
-    """Each by its first line's number, and padded to that line so that a traceback points into the page."""
+    """Return a page's Python snippets by line number, each padded so that a traceback points into the page."""
     text = page.read_text("utf-8")
     found = re.finditer(r"(?ims)^ *```+ *(?:python3?|py)\b.*?\n(.*?)^ *```", text)
     lines = ((text.count("\n", 0, match.start(1)), match[1]) for match in found)
@@ -47,7 +47,7 @@ class _Script:
     @functools.cached_property
     def model(self):
         model = build("granite")
-        if "_kt_wrappers" in self._code:  # which kt-kernel sets; tests_downstream has the real ones
+        if "_kt_wrappers" in self._code:  # which kt-kernel sets; tests/environments/downstream has the real ones
             model._kt_wrappers = [layer.block_sparse_moe for layer in model.model.layers]
         return model
 

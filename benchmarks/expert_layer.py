@@ -1,4 +1,4 @@
-"""One MoE block of Qwen3-30B-A3B's shape with rank-8 LoRA, forward and backward. It prints its figures as JSON.
+"""Time forward and backward of one MoE block of Qwen3-30B-A3B's shape with rank-8 LoRA, and print JSON.
 
 kt-kernel needs an environment of its own, so this is a script that runs in either.
 """
@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from on_ranks import reset_peak, resident
 
-WIDTH, INNER, CHOSEN, RANK = 2048, 768, 8, 8
+HIDDEN, INTERMEDIATE, TOP_K, RANK = 2048, 768, 8, 8
 
 
 def one_layer_model(experts, dtype):
-    sizes = {"hidden_size": WIDTH, "moe_intermediate_size": INNER, "num_experts_per_tok": CHOSEN}
+    sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": INTERMEDIATE, "num_experts_per_tok": TOP_K}
     config = Qwen3MoeConfig(**sizes, num_experts=experts, num_hidden_layers=1, vocab_size=8, norm_topk_prob=True)
     config.architectures = ["Qwen3MoeForCausalLM"]
     with torch.device("meta"):
@@ -31,14 +31,14 @@ def one_layer_model(experts, dtype):
     return model.requires_grad_(False)
 
 
-def ours(model, form):
+def ours(model, weight_format):
     from accelerate import Accelerator
     from accelerate.utils import KTransformersPlugin
     from peft import LoraConfig, get_peft_model
 
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     adapted = get_peft_model(model, LoraConfig(r=RANK, target_modules=[], target_parameters=targets))
-    plugin = KTransformersPlugin(enabled=True, kt_config={"kt_expert_weight_format": form})
+    plugin = KTransformersPlugin(enabled=True, kt_config={"kt_expert_weight_format": weight_format})
     Accelerator(cpu=True, kt_config=plugin).prepare(adapted)
 
 
@@ -59,14 +59,17 @@ def seconds_for(function):
 
 
 def gemm_rate(dtype):
-    """Of a large square product, in the faster of torch's two libraries."""
+    """Return the FLOP rate of a large square GEMM, in the faster of torch's two CPU libraries."""
     matrix = torch.randn(2048, 2048).to(dtype)
-    ways = (lambda: matrix @ matrix.T, lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
-    return 2 * 2048**3 / min(statistics.median(seconds_for(way) for _ in range(3)) for way in ways)
+    backends = (
+        lambda: matrix @ matrix.T,
+        lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""),
+    )
+    return 2 * 2048**3 / min(statistics.median(seconds_for(backend) for _ in range(3)) for backend in backends)
 
 
 def step(block, count, dtype):
-    states, grad = torch.randn(2, 1, count, WIDTH).to(dtype)  # so each step routes differently
+    states, grad = torch.randn(2, 1, count, HIDDEN).to(dtype)  # so each step routes differently
     states.requires_grad_()
     seconds = seconds_for(lambda: block(states).backward(grad))
     block.zero_grad()
@@ -74,41 +77,43 @@ def step(block, count, dtype):
 
 
 def share_in_gemms(block, count, dtype):
-    """Of a step's time, in the kernel's calls that multiply. They also gather, decode and pack their operands."""
+    """Return the share of a step's time in the kernel's GEMM calls, which also gather, dequantize and pack."""
     profile = cProfile.Profile(builtins=False)
     seconds = profile.runcall(step, block, count, dtype)
     functions = pstats.Stats(profile).stats.items()
     calls = [
-        callers for (file, _, name), (*_, callers) in functions if (Path(file).stem, name) == ("compiled", "_call")
+        callers for (file, _, name), (*_, callers) in functions if (Path(file).stem, name) == ("bindings", "_call")
     ]
-    inside = (
-        own for callers in calls for (*_, name), (_, _, own, _) in callers.items() if name in ("multiply", "outer")
-    )
+    gemms = ("grouped_gemm", "grouped_wgrad")
+    inside = (own for callers in calls for (*_, name), (_, _, own, _) in callers.items() if name in gemms)
     return sum(inside) / seconds
 
 
-def measure(engine, forms, dtype, tokens, experts, steps, is_profiled):
-    """A shared machine's speed drifts, so the formats and the GEMM take turns."""
+def measure(engine, formats, dtype, tokens, experts, steps, is_profiled):
+    """Time each format at each number of tokens. They take turns with the GEMM, since a shared machine drifts."""
     gemm_rate(dtype)
     before, blocks, figures = resident("VmRSS"), {}, []
-    for form in forms:
+    for weight_format in formats:
         model = one_layer_model(experts, dtype)
-        kt_kernel(model, max(tokens)) if engine == "kt-kernel" else ours(model, form)
-        blocks[form] = model.train().model.layers[0].mlp
+        kt_kernel(model, max(tokens)) if engine == "kt-kernel" else ours(model, weight_format)
+        blocks[weight_format] = model.train().model.layers[0].mlp
     for count in tokens:
-        times, rates = {form: [] for form in forms}, []
+        times, rates = {weight_format: [] for weight_format in formats}, []
         reset_peak()
         for _ in range(1 + steps):
-            for form, block in blocks.items():
-                times[form].append(step(block, count, dtype))
+            for weight_format, block in blocks.items():
+                times[weight_format].append(step(block, count, dtype))
             rates.append(gemm_rate(dtype))
         shared = {"tokens": count, "gemm": statistics.median(rates), "added": resident("VmHWM") - before}
-        for form in forms:
-            seconds, work = statistics.median(times[form][1:]), 2 * 2 * count * CHOSEN * 3 * WIDTH * INNER
-            figures.append(shared | {"form": form, "seconds": seconds, "rate": work / seconds})
+        for weight_format in formats:
+            seconds, work = (
+                statistics.median(times[weight_format][1:]),
+                2 * 2 * count * TOP_K * 3 * HIDDEN * INTERMEDIATE,
+            )
+            figures.append(shared | {"format": weight_format, "seconds": seconds, "rate": work / seconds})
             if is_profiled and count == max(tokens):
                 figures[-1]["share"] = statistics.median(
-                    share_in_gemms(blocks[form], count, dtype) for _ in range(steps)
+                    share_in_gemms(blocks[weight_format], count, dtype) for _ in range(steps)
                 )
     return figures
 
@@ -116,7 +121,7 @@ def measure(engine, forms, dtype, tokens, experts, steps, is_profiled):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["ours", "kt-kernel"], default="ours")
-    parser.add_argument("--forms", nargs="+", default=["bf16"])
+    parser.add_argument("--formats", nargs="+", default=["bf16"])
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.bfloat16)
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096])
     parser.add_argument("--experts", type=int, default=128)

@@ -1,4 +1,4 @@
-"""Rewrites the tables of settings and of feature pairs, from the lists that the code uses. Run it with `make docs`."""
+"""Rewrite the tables of settings and of feature pairs, from the lists that the code uses. Run it with `make docs`."""
 
 import runpy
 from pathlib import Path
@@ -9,8 +9,8 @@ from accelerate_kt.config.values import as_text
 DOCS = Path(__file__).parent
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 KERNEL_NOTE = """\
-These are checked and exported for kt-kernel, which sets their defaults. Our engine ignores them, and says so.
-In particular `kt_lora_rank` adds no adapter: on our engine, adapters come from PEFT's `LoraConfig`.
+These are checked and passed on to [kt-kernel](kt-kernel.md), which sets their defaults. The fork's engine ignores them
+with a notice. In particular, `kt_lora_rank` adds no adapter there, so use PEFT's `LoraConfig`.
 
 """
 
@@ -49,7 +49,7 @@ def pairs():
 
 
 def pages():
-    tables = {DOCS / "settings.md": settings(), DOCS / "pairs.md": pairs()}
+    tables = {DOCS / "settings.md": settings(), DOCS / "tested.md": pairs()}
     return {page: f"{page.read_text('utf-8').split(MARK)[0]}{MARK}\n{text}" for page, text in tables.items()}
 
 

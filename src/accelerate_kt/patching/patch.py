@@ -129,7 +129,7 @@ def apply(patches: Iterable[Patch], *, aliases_in: str, feature: str = "its patc
         raise refusal(feature, missing)
     patches = [patch.resolved() for patch in patches]
     # Build everything first, since that can fail too. Patches of one name nest, the first innermost.
-    built: dict[tuple[Owner, str], object] = {}
+    built: dict[tuple[Owner, str], Any] = {}
     for patch in patches:
         key = patch.owner, patch.name
         built[key] = patch.build(built[key] if key in built else getattr(*key, None))

@@ -29,7 +29,7 @@ def to_int4(weight, group_size):
 
 
 def quantized(method, name, weight):
-    """The tensors to store, and the weight that they stand for. Only int4's resembles the one given."""
+    """Return the tensors to store, and the weight that they stand for. Only int4's resembles the one given."""
     if method == "int4":
         stored = to_int4(weight, 8)
         value = PackedQuantizationCompressor.decompress(stored, int4_scheme(8))["weight"]

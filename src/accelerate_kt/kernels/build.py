@@ -15,8 +15,8 @@ import torch
 
 from accelerate_kt.utils.log import announce
 
-_FOLDER = Path(__file__).with_name("csrc")
-_DIGEST = hashlib.sha256().digest_size
+_SOURCES = Path(__file__).with_name("csrc")
+_DIGEST_BYTES = hashlib.sha256().digest_size
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # It links to the OpenMP library that torch has loaded, so the two share their threads.
@@ -25,25 +25,26 @@ _OPTIONS = ["-O2", "-std=c++17", "-ffp-contract=fast", "-fno-strict-aliasing", "
 
 @functools.cache
 def has_bf16() -> bool:
+    """Whether the kernel can compute in bf16 on this CPU."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
 @functools.cache
 def has_amx() -> bool:
-    """Linux lets a process use the matrix units only once it has asked."""
+    """Whether the kernel can use AMX. This also asks Linux for it, as a process must before it does."""
     return has_bf16() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """None where it cannot be built. torch then does the same work."""
+    """Load the kernel, building it if need be. Return None where it cannot be built: torch then does its work."""
     instructions = {"AVX2": _AVX2, "AVX512": _AVX512}.get(torch.backends.cpu.get_cpu_capability())
     if instructions is None or sys.platform != "linux":
         return None
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     for_bf16 = ["-mavx512bf16"] * has_bf16() + ["-mamx-tile", "-mamx-bf16"] * has_amx()
     try:
-        return ctypes.CDLL(_built([*compiler, *_OPTIONS, *instructions, *for_bf16]))
+        return ctypes.CDLL(_build([*compiler, *_OPTIONS, *instructions, *for_bf16]))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
         announce(
@@ -53,15 +54,18 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _built(command: list[str]) -> str:
-    sources = [file.read_bytes() for file in sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cpp")])]
+def _build(command: list[str]) -> str:
+    """Return the path of the library that `command` makes of the sources, from the cache if it is there."""
+    sources = [file.read_bytes() for file in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])]
     key = hashlib.sha256(repr((command, sources, platform.libc_ver())).encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "accelerate-kt"
     if not _is_whole(file := cache / f"grouped-{key}.so"):
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:  # ranks may build at once, and any may be killed
             draft = Path(folder) / file.name
-            subprocess.run([*command, _FOLDER / "grouped.cpp", "-o", draft], check=True, capture_output=True, text=True)
+            subprocess.run(
+                [*command, _SOURCES / "grouped.cpp", "-o", draft], check=True, capture_output=True, text=True
+            )
             code = draft.read_bytes()
             draft.write_bytes(code + hashlib.sha256(code).digest())  # the loader ignores what follows a library
             draft.replace(file)
@@ -74,4 +78,4 @@ def _is_whole(file: Path) -> bool:
         content = file.read_bytes()
     except OSError:
         return False
-    return hashlib.sha256(content[:-_DIGEST]).digest() == content[-_DIGEST:]
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]

@@ -1,4 +1,4 @@
-"""How the CPU computes: in which type, and which derivatives. The doctor runs this file without the package."""
+"""The dtype in which experts compute, and autocast around them. The doctor runs this file without the package."""
 
 import functools
 import platform
@@ -9,7 +9,7 @@ import torch
 
 
 def precision_of(tokens: torch.Tensor) -> torch.dtype:
-    """The type in which stock code would multiply these tokens."""
+    """Return the dtype in which stock code would multiply these tokens."""
     device = tokens.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -18,6 +18,7 @@ def precision_of(tokens: torch.Tensor) -> torch.dtype:
 
 @contextmanager
 def without_autocast(tokens: torch.Tensor) -> Iterator[None]:
+    """Switch autocast off, on the host and on the device of `tokens`."""
     with ExitStack() as stack:
         for device in filter(torch.amp.is_autocast_available, {"cpu", tokens.device.type}):
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -25,7 +26,7 @@ def without_autocast(tokens: torch.Tensor) -> Iterator[None]:
 
 
 def require_first_order() -> None:
-    """Call it first in a backward pass that autograd cannot differentiate.
+    """Raise if this backward pass records a graph. Call it first in one that autograd cannot differentiate.
 
     `once_differentiable` is not enough: `torch.autograd.grad` prunes its error, and drops the terms silently.
     """
@@ -37,7 +38,7 @@ def require_first_order() -> None:
 
 
 def compute_type(precision: torch.dtype) -> torch.dtype:
-    """Never narrower than `precision`, and wider where the CPU would have to emulate it."""
+    """Return the dtype in which the CPU computes: `precision`, or fp32 where the CPU would have to emulate that."""
     if precision == torch.bfloat16 and _has_fast_bf16():
         return precision
     return torch.promote_types(precision, torch.float32)

@@ -1,9 +1,5 @@
-"""A checkpoint's tensors, listed but not yet read. Quantized weights appear as the plain ones that they stand for.
+"""Listing the tensors in a model's safetensors files, each with a function that reads it later."""
 
-Opening a model's safetensors files.
-"""
-
-import functools
 import json
 import os
 import threading
@@ -16,18 +12,24 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from accelerate_kt.kernels.grouped_gemm import upcast_experts
+from accelerate_kt.kernels.grouped_gemm import upcast_expert
 from accelerate_kt.quantization.base import CheckpointFormat, QuantizedTensor
 from accelerate_kt.utils.paths import require_inside
 
-_UNREAD = ("_scale_inv", "weight_scale", "weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks")
+_QUANTIZATION_SUFFIXES = (
+    *("_scale_inv", "weight_scale", "weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks"),
+)
+_MAPPED_BYTES = 2**25  # that are read through one memory map
+_REMEDY = "Download or copy it again."
 
 
 class Stored(NamedTuple):
+    """A checkpoint's tensor that has not been read yet."""
+
     shape: torch.Size
     dtype: torch.dtype
     read: Callable[[], Tensor]  # do not write into the result
-    matrices: Callable[[], QuantizedTensor] | None = None  # if it is quantized
+    read_quantized: Callable[[], QuantizedTensor] | None = None  # if it is quantized
 
     @property
     def nbytes(self) -> int:
@@ -37,56 +39,79 @@ class Stored(NamedTuple):
 Tensors = dict[str, Stored]
 
 
-def dequantized(tensors: Tensors, kind: CheckpointFormat, dtype: torch.dtype, remedy: str) -> Tensors:
-    """Raises a `ValueError` whose text is a clause. `remedy` ends the errors that reading raises."""
+def open_shards(files: Sequence[str], index: Mapping[str, str]) -> Tensors:
+    """List the files' tensors from their headers, and refuse a damaged file. `index` maps each tensor to its file."""
+    require_inside(set(index.values()), "The checkpoint's index")
+    tensors: Tensors = {}
+    memory_map = _MemoryMap()
+    for file in files:
+        try:
+            tensors |= _Shard(file, memory_map).tensors()
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"The checkpoint's shard {file} is missing. {_REMEDY}") from error
+        except SafetensorError as error:
+            raise OSError(f"The checkpoint's shard {file} is cut short or damaged ({error}). {_REMEDY}") from error
+    if absent := [name for name in index if name not in tensors]:
+        raise OSError(
+            f"The checkpoint's shard {index[absent[0]]} lacks `{absent[0]}`, which its index lists. {_REMEDY}"
+        )
+    return tensors
+
+
+def dequantized(tensors: Tensors, format: CheckpointFormat, dtype: torch.dtype, remedy: str) -> Tensors:
+    """Replace the values and scales of each quantized weight with one tensor, which is read as `dtype`.
+
+    Raises a `ValueError` whose text is a clause. `remedy` ends the errors that reading raises later.
+    """
     result = dict(tensors)
-    for name in [key.removesuffix(kind.suffixes[-1]) for key in tensors if key.endswith(kind.suffixes[-1])]:
-        if absent := [name + suffix for suffix in kind.suffixes if name + suffix not in tensors]:
+    for name in [key.removesuffix(format.suffixes[-1]) for key in tensors if key.endswith(format.suffixes[-1])]:
+        if absent := [name + suffix for suffix in format.suffixes if name + suffix not in tensors]:
             raise ValueError(f"`{absent[0]}` is missing")
-        parts = [result.pop(name + suffix) for suffix in kind.suffixes]
-        if parts[0].dtype not in kind.dtypes:
+        parts = [result.pop(name + suffix) for suffix in format.suffixes]
+        if parts[0].dtype not in format.dtypes:
             raise ValueError(f"`{name}` is stored as {parts[0].dtype}")
-        matrices = functools.partial(_matrices, kind, name, parts, remedy)
-        read = functools.partial(_decode, matrices, dtype)
-        result[name] = Stored(torch.Size(kind.shape(parts[0].shape)), dtype, read, matrices)
+        read_quantized = partial(_read_quantized, format, name, parts, remedy)
+        read = partial(_read_dequantized, read_quantized, dtype)
+        result[name] = Stored(torch.Size(format.shape(parts[0].shape)), dtype, read, read_quantized)
     return result
 
 
 def first_unreadable(tensors: Tensors) -> str | None:
-    """A tensor that belongs to some quantization. Without it, or read as numbers, the model would be wrong."""
+    """Name a tensor that still belongs to some quantization. Skipped, or read as numbers, it makes the model wrong."""
     for key, stored in tensors.items():
-        if key.endswith(_UNREAD) or (
-            stored.dtype.itemsize == 1 and len(stored.shape) > 1 and stored.dtype != torch.bool
-        ):
+        is_bytes = stored.dtype.itemsize == 1 and len(stored.shape) > 1 and stored.dtype != torch.bool
+        if is_bytes or key.endswith(_QUANTIZATION_SUFFIXES):
             return key
     return None
 
 
-def _matrices(kind: CheckpointFormat, name: str, parts: list[Stored], remedy: str) -> QuantizedTensor:
+def _read_quantized(format: CheckpointFormat, name: str, parts: list[Stored], remedy: str) -> QuantizedTensor:
     try:
-        return kind.matrices(*(part.read() for part in parts))
+        return format.view(*(part.read() for part in parts))
     except ValueError as error:
         raise ValueError(f"The checkpoint's `{name}` cannot be decoded: {error}. {remedy}") from error
 
 
-def _decode(matrices: Callable[[], QuantizedTensor], dtype: torch.dtype) -> Tensor:
-    stored = matrices()
-    stack = stored.map(lambda tensor: tensor.reshape(-1, *tensor.shape[-2:]))
-    return upcast_experts(stack, dtype).view(stored.shape)
+def _read_dequantized(read_quantized: Callable[[], QuantizedTensor], dtype: torch.dtype) -> Tensor:
+    """Dequantize one matrix at a time, which takes little more memory than the result."""
+    quantized = read_quantized()
+    stack = quantized.map(lambda tensor: tensor.reshape(-1, *tensor.shape[-2:]))
+    result = torch.empty(stack.shape, dtype=dtype, device="cpu")
+    for expert, matrix in enumerate(result):
+        matrix.copy_(upcast_expert(stack, expert, dtype))
+    return result.view(quantized.shape)
 
 
-_MAPPED_BYTES = 2**25
-_REMEDY = "Download or copy it again."
+class _Extent(NamedTuple):
+    """Where a tensor lies in its file."""
 
-
-class _Place(NamedTuple):
     start: int  # in bytes, from the start of the file
     stop: int
     shape: torch.Size
     dtype: torch.dtype
 
 
-class _Mapping:
+class _MemoryMap:
     """Maps one file at a time, and anew after a while, since pages that were read stay in this process until then.
 
     safetensors would parse the whole header each time, so reading a file would take the square of its tensors.
@@ -94,34 +119,30 @@ class _Mapping:
 
     def __init__(self) -> None:
         self._lock, self._path, self._bytes = threading.Lock(), "", 0  # Transformers reads on several threads
-        self._file: Any = None  # a storage
+        self._file: Any = None  # an `UntypedStorage`, for which torch's annotations are wrong
 
-    def read(self, path: str, size: int, place: _Place) -> Tensor:
+    def read(self, path: str, size: int, extent: _Extent) -> Tensor:
         with self._lock:
             if self._file is None or path != self._path or self._bytes > _MAPPED_BYTES:
                 self._file, self._path, self._bytes = torch.UntypedStorage.from_file(path, False, size), path, 0
-            raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._file[place.start : place.stop])
+            raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._file[extent.start : extent.stop])
             self._bytes += len(raw)
             if len(raw) > _MAPPED_BYTES:
                 self._file = None
         if not len(raw):
-            return torch.empty(place.shape, dtype=place.dtype, device="cpu")
-        return (raw.clone() if place.start % place.dtype.itemsize else raw).view(place.dtype).view(place.shape)
+            return torch.empty(extent.shape, dtype=extent.dtype, device="cpu")
+        return (raw.clone() if extent.start % extent.dtype.itemsize else raw).view(extent.dtype).view(extent.shape)
 
 
 class _Shard:
-    """Kept open, since experts are read later, when the script may have removed the file."""
+    """One safetensors file. It is kept open, since experts are read later, when the script may have removed it."""
 
-    def __init__(self, path: str, mapping: _Mapping) -> None:
-        self._mapping = mapping
+    def __init__(self, path: str, memory_map: _MemoryMap) -> None:
+        self._memory_map = memory_map
         descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         self._path, self._open_path = path, f"/dev/fd/{descriptor}" if os.name == "posix" else path
-        self._state = self._state_now()
-
-    def _state_now(self) -> tuple[int, int]:
-        status = os.stat(self._open_path)
-        return status.st_size, status.st_mtime_ns
+        self._when_opened = self._size_and_time()
 
     def tensors(self) -> Tensors:
         with safe_open(self._open_path, "pt") as file:
@@ -132,30 +153,15 @@ class _Shard:
         tensors = {}
         for name, tensor in mapped.items():
             start, stop = header[name]["data_offsets"]
-            place = _Place(data + start, data + stop, tensor.shape, tensor.dtype)
-            tensors[name] = Stored(tensor.shape, tensor.dtype, partial(self._read, place))
+            extent = _Extent(data + start, data + stop, tensor.shape, tensor.dtype)
+            tensors[name] = Stored(tensor.shape, tensor.dtype, partial(self._read, extent))
         return tensors
 
-    def _read(self, place: _Place) -> Tensor:
-        if self._state_now() != self._state:
+    def _read(self, extent: _Extent) -> Tensor:
+        if self._size_and_time() != self._when_opened:
             raise OSError(f"{self._path} has changed since it was opened. Load the model again.")
-        return self._mapping.read(self._open_path, self._state[0], place)
+        return self._memory_map.read(self._open_path, self._when_opened[0], extent)
 
-
-def open_shards(files: Sequence[str], index: Mapping[str, str]) -> Tensors:
-    """Reads only their headers, which also show whether they are whole. `index` says which file has each tensor."""
-    require_inside(set(index.values()), "The checkpoint's index")
-    tensors: Tensors = {}
-    mapping = _Mapping()
-    for file in files:
-        try:
-            tensors |= _Shard(file, mapping).tensors()
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"The checkpoint's shard {file} is missing. {_REMEDY}") from error
-        except SafetensorError as error:
-            raise OSError(f"The checkpoint's shard {file} is cut short or damaged ({error}). {_REMEDY}") from error
-    if absent := [name for name in index if name not in tensors]:
-        raise OSError(
-            f"The checkpoint's shard {index[absent[0]]} lacks `{absent[0]}`, which its index lists. {_REMEDY}"
-        )
-    return tensors
+    def _size_and_time(self) -> tuple[int, int]:
+        status = os.stat(self._open_path)
+        return status.st_size, status.st_mtime_ns

@@ -1,10 +1,10 @@
-"""From a model's name or folder to its files, and from its configuration to the model on the meta device."""
+"""Finding a model's files, here or on the Hub, and building it on the meta device, with errors that say what to do."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import (
@@ -17,17 +17,20 @@ from huggingface_hub import (
 )
 from torch import nn
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 CONFIG = "config.json"
 
 
 def config_file(name: str) -> Path:
-    """`name` may also be the file itself. Nothing else is downloaded."""
+    """Return the config.json of a folder or a model on the Hub, and download nothing else. `name` may be the file."""
     path = Path(name).expanduser()
     if path.is_dir() and not (path / CONFIG).is_file():
         raise ValueError(f"The folder {name} has no {CONFIG}. For an adapter, give its base model.")
     if path.exists():
         return path / CONFIG if path.is_dir() else path
-    with _asking_the_hub(name, f"Give a folder that holds its {CONFIG}."):
+    with _hub_errors(name, f"Give a folder that holds its {CONFIG}."):
         if isinstance(cached := try_to_load_from_cache(name, CONFIG), str):
             return Path(cached)
         get_hf_file_metadata(hf_hub_url(name, CONFIG))  # fails at once, where a download would keep retrying
@@ -35,15 +38,16 @@ def config_file(name: str) -> Path:
 
 
 def folder_of(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Of a model on the Hub, the top-level files that match are downloaded."""
+    """Return a model's folder. For one on the Hub, download the top-level files that match `patterns`."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
-    with _asking_the_hub(name, "Give a folder that holds its files."):
+    with _hub_errors(name, "Give a folder that holds its files."):
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
 @contextmanager
-def _asking_the_hub(name: str, without_it: str) -> Iterator[None]:
+def _hub_errors(name: str, if_offline: str) -> Iterator[None]:
+    """Turn the Hub's errors into a `ValueError` with a remedy."""
     try:
         yield
         return
@@ -54,18 +58,18 @@ def _asking_the_hub(name: str, without_it: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError:
         problem = "is no folder here, and no model on the Hub. Check the name; for a private one, run `hf auth login`."
     except errors.LocalEntryNotFoundError:
-        problem = f"is no folder here, is not in the cache, and the Hub cannot be reached. {without_it}"
+        problem = f"is no folder here, is not in the cache, and the Hub cannot be reached. {if_offline}"
     except errors.EntryNotFoundError:
         problem = f"has no {CONFIG} on the Hub. For an adapter, give its base model."
     except errors.HfHubHTTPError as error:
         problem = f"is no folder here, and the Hub answers {error.response.status_code} for it. Check the name."
     except Exception as error:  # from whichever HTTP library the Hub's client uses
-        problem = f"is no folder here, and the Hub cannot be reached ({type(error).__name__}). {without_it}"
+        problem = f"is no folder here, and the Hub cannot be reached ({type(error).__name__}). {if_offline}"
     raise ValueError(f"{name} {problem}")
 
 
-def config_in(file: Path) -> Any:
-    """Remote code is never run."""
+def config_in(file: Path) -> "PreTrainedConfig":
+    """Read a config.json, without ever running remote code."""
     from transformers import AutoConfig
 
     try:
@@ -74,8 +78,8 @@ def config_in(file: Path) -> Any:
         raise ValueError(f"Transformers cannot read {file}: {_first_sentence(error)}") from None
 
 
-def meta_models(config: Any) -> Iterator[nn.Module]:
-    """The architectures that it names, then its causal language model: of a multimodal one, the text part alone."""
+def meta_models(config: "PreTrainedConfig") -> Iterator[nn.Module]:
+    """Build on the meta device each architecture that `config` names, then its causal language model (text only)."""
     import transformers
 
     named = [getattr(transformers, name) for name in config.architectures or () if hasattr(transformers, name)]

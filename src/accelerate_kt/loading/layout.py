@@ -8,24 +8,48 @@ import copy
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from accelerate_kt.loading.files import Tensors
 
 _CHUNK = 2**20  # values; few enough to stay in the cache
 Rows = slice | EllipsisType
 Positions = slice | Tensor
 
 
+class NamedTensors(Protocol):
+    """A checkpoint's tensors, with its name for messages."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tensors(self) -> Tensors: ...
+
+
+Base = TypeVar("Base", bound=NamedTensors)
+
+
 class Part(NamedTuple):
-    """`parameter[rows].flatten()[positions]` is `stored[stored_rows].flatten()[stored_positions]`."""
+    """Values that a parameter and a stored tensor have in common.
+
+    `parameter[rows].flatten()[positions]` is `stored[stored_rows].flatten()[stored_positions]`.
+    """
 
     parameter: str
     rows: Rows
@@ -38,7 +62,7 @@ class Part(NamedTuple):
 class _Group:
     """Stored tensors that one conversion takes together."""
 
-    converter: Any
+    converter: WeightConverter
     name: str  # of its first parameter
     keys: dict[str, list[str]] = field(default_factory=dict)  # by the pattern that they match
 
@@ -48,9 +72,15 @@ class _Group:
         return [self.name.replace(first, pattern) for pattern in self.converter.target_patterns]
 
 
-class Layout:
-    def __init__(self, base: Any, model: nn.Module, remedy: str = "", transforms: Any = None) -> None:
-        """`base` has a `name` and `tensors`. `remedy` ends the error for a conversion that cannot be followed."""
+class Layout(Generic[Base]):
+    """The map between a model's parameters and the tensors of its checkpoint, `base`, whose names are called keys.
+
+    `remedy` ends the error for a conversion that cannot be followed. `transforms` default to Transformers' for `model`.
+    """
+
+    def __init__(
+        self, base: Base, model: nn.Module, remedy: str = "", transforms: Sequence[WeightTransform] | None = None
+    ) -> None:
         self.base, self.model, self._remedy = base, model, remedy
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self.keys: dict[str, list[str]] = defaultdict(list)  # by parameter
@@ -81,25 +111,25 @@ class Layout:
         self.keys = dict(self.keys)
         self._traced = functools.lru_cache(2)(self._trace_once)
         self._is_by_expert = functools.cache(self._holds_alike_experts)
-        self._by_expert: dict[Any, tuple[_Group, dict[str, list[Part]]]] = {}
+        self._by_expert: dict[tuple[object, ...], tuple[_Group, dict[str, list[Part]]]] = {}
 
     def parameters_in(self, key: str) -> list[str]:
-        """None, if the model does not load this tensor."""
+        """Return the parameters that a stored tensor feeds, which are none if the model does not load it."""
         if key in self._groups:
             return self._groups[key].parameters
         return [self._renamed[key]] if key in self._renamed else []
 
     def keys_of(self, parameter: str) -> list[str]:
-        """The files may have a tied weight under just one of its names."""
+        """Return the stored tensors that make up a parameter. A tied one may be stored under another name."""
         tied = self.ties.get(id(self.state.get(parameter)), [])
         return next((self.keys[name] for name in (parameter, *tied) if name in self.keys), [])
 
     def stored_name(self, parameter: str) -> str | None:
-        """If it is stored just as the model has it."""
+        """Return the key of a parameter that is stored just as the model has it, and None for any other."""
         return next((key for key in self.keys_of(parameter) if key in self._renamed), None)
 
     def parts(self, key: str) -> Iterator[Part]:
-        """Small ones where that is possible: an expert, or some rows."""
+        """Yield where a stored tensor's values go, in small parts where that is possible: an expert, or some rows."""
         if (group := self._groups.get(key)) is None:
             for name in self.parameters_in(key):
                 shape = self.state[name].shape
@@ -119,7 +149,7 @@ class Layout:
                 yield part._replace(rows=slice(expert, expert + 1), stored_rows=slice(expert, expert + 1))
 
     def read(self, parameter: str) -> Tensor:
-        """As the model would load it."""
+        """Read a whole parameter, as Transformers would load it."""
         keys = self.keys_of(parameter)
         if key := self.stored_name(parameter):
             self.require_shape(parameter, self.base.tensors[key].shape, self.state[parameter].shape)
@@ -129,13 +159,12 @@ class Layout:
             stored = self.base.tensors[key].read()
             for part in self.parts(key):
                 if self.state[part.parameter] is self.state[parameter]:
-                    value[part.rows].view(-1)[part.positions] = stored[part.stored_rows].flatten()[
-                        part.stored_positions
-                    ]
+                    values = stored[part.stored_rows].flatten()[part.stored_positions]
+                    value[part.rows].view(-1)[part.positions] = values
         return value
 
     def _holds_alike_experts(self, group: _Group) -> bool:
-        """Then one expert is traced for all, since a layer's positions would take four times its own memory."""
+        """Whether one expert can be traced for all. A whole layer's positions would take four times its own memory."""
         shapes = [self.state[name].shape for name in group.parameters]
         are_alike = all(len({self.base.tensors[key].shape for key in keys}) == 1 for keys in group.keys.values())
         if any(len(shape) != 3 for shape in shapes) or not are_alike:
@@ -147,7 +176,7 @@ class Layout:
         return len(counts | {shape[0] for shape in shapes}) == 1
 
     def _trace_once(self, group: _Group) -> dict[str, list[Part]]:
-        """Layers of experts that are converted alike share one trace."""
+        """Trace a group, or reuse the trace of an earlier layer whose experts are converted alike."""
         if not self._is_by_expert(group):
             return self._trace(group)
         stored = [(pattern, self.base.tensors[keys[0]].shape) for pattern, keys in group.keys.items()]
@@ -162,6 +191,7 @@ class Layout:
         }
 
     def _trace(self, group: _Group) -> dict[str, list[Part]]:
+        """Run the group's conversion on positions, and return the parts of each stored tensor."""
         rows: Rows = slice(1) if self._is_by_expert(group) else ...
         converter, spans, count = copy.deepcopy(group.converter), {}, 0
         for pattern, keys in group.keys.items():
@@ -169,7 +199,8 @@ class Layout:
                 shape = self.base.tensors[key].shape
                 shape = shape if rows is ... or len(shape) < 3 else torch.Size([1, *shape[1:]])
                 spans[key] = range(count, count := count + shape.numel())
-                converter.add_tensor(group.name, key, pattern, torch.arange(spans[key].start, count).view(shape))
+                positions = torch.arange(spans[key].start, count).view(shape)
+                converter.add_tensor(group.name, key, pattern, positions)  # type: ignore[arg-type]
         model = SimpleNamespace(get_parameter=lambda name: self.state[name][rows])
         try:
             results = converter.convert(group.name, model=model, config=self.model.config)
@@ -188,6 +219,7 @@ class Layout:
         return parts
 
     def require_shape(self, name: str, stored: torch.Size, wanted: torch.Size) -> None:
+        """Raise if the files and the model disagree on a parameter's shape."""
         if stored != wanted:
             raise ValueError(
                 f"The files of {self.base.name} give `{name}` the shape {list(stored)}, and its config.json gives it "
@@ -202,5 +234,5 @@ class Layout:
 
 
 def _as_slice(positions: Tensor) -> Positions:
-    """Most are a run, which needs no gathering."""
+    """Return consecutive positions as a slice, which needs no gathering. Most are consecutive."""
     return slice(int(positions[0]), int(positions[-1]) + 1) if (positions.diff() == 1).all() else positions

@@ -1,13 +1,9 @@
-"""Giving a model's experts their final place: read, cut to this rank's part, and narrowed.
-
-Finding the expert weights that each rank may read from its own files, because those hold rank 0's values.
-"""
+"""Materializing a model's experts: each rank reads its own, one at a time, straight into their storage format."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import xxhash
@@ -15,57 +11,51 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
+from accelerate_kt.kernels.grouped_gemm import upcast_expert
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
-from accelerate_kt.moe.parallel.sharding import owned_by, split_parameter
+from accelerate_kt.moe.parallel.sharding import local, owned_by, split_parameter
 from accelerate_kt.moe.registry import hosted_layers
-from accelerate_kt.moe.weights.lazy import hold_as, make_plain
+from accelerate_kt.moe.weights import states
 from accelerate_kt.moe.weights.memory_check import require_host_memory
-from accelerate_kt.moe.weights.states import StorageFormat, choose_format, format_name, store
 from accelerate_kt.moe.weights.storage import (
     Downcast,
     OnDisk,
     Quantized,
-    as_shard,
+    choose_format,
     compact_storage,
-    lazy_shard,
     on_disk_storage,
     quantized_storage,
     storage_format,
 )
 from accelerate_kt.patching.patch import activate
-from accelerate_kt.quantization.base import Format, QuantizedTensor
+from accelerate_kt.quantization.base import Format, QuantizedTensor, Quantizer, Weights
+from accelerate_kt.quantization.registry import StorageFormat, format_name
+from accelerate_kt.utils.digest import Parts, parts_at
+from accelerate_kt.utils.host_memory import empty_on_host
 from accelerate_kt.utils.limits import local_ranks
 from accelerate_kt.utils.log import announce
 
 
 def materialize(model: nn.Module, ranks: ExpertParallelGroup | None = None, may_train: bool = True) -> None:
-    """With `ranks` it is collective, and each keeps its part of rank 0's experts. Without, it is safe to repeat."""
+    """Put every expert weight into host memory, in the format in which it will be used.
+
+    With `ranks`, all of them must call it, and each keeps its part of rank 0's experts. Without, it is safe to repeat.
+    """
     layers = [layer for layer in hosted_layers(model) if layer.ranks is None]
-    together = nullcontext if ranks is None else ranks.failing_together
-    with together():
-        forms = {slot: _form(layer, slot, may_train) for layer, slot in _matrices(layers)}
+    failing_together = nullcontext if ranks is None else ranks.failing_together
+    with failing_together():
+        formats = _plan_formats(layers, may_train)
         if may_train:
-            _say_if_widened_to_train(layers)
-        if any(on_disk_storage(slot.parameter) for slot in forms):
-            held = {slot.parameter: forms.get(slot, slot.parameter.dtype) for layer in layers for slot in layer.slots()}
-            require_host_memory(model, held, 1 if ranks is None else local_ranks() / ranks.size, may_train)
+            _say_if_dequantized_to_train(layers)
+        if any(on_disk_storage(slot.parameter) for slot in formats):
+            slots = [slot for layer in layers for slot in layer.slots()]
+            planned = {slot.parameter: formats.get(slot, slot.parameter.dtype) for slot in slots}
+            require_host_memory(model, planned, 1 if ranks is None else local_ranks() / ranks.size, may_train)
     if ranks is not None:
         _split(layers, ranks)
-        forms = {slot: _form(layer, slot, may_train) for layer, slot in _matrices(layers)}
-    sharers: dict[nn.Parameter, list[Slot]] = {}  # layers can share a parameter
-    for slot in forms:
-        sharers.setdefault(slot.parameter, []).append(slot)
-    work = [(layer, slot) for layer, slot in _matrices(layers) if _needs_storing(slot.parameter, forms[slot])]
-    total, is_quiet = sum(len(_experts_here(*item)) for item in work), os.environ.get("LOCAL_RANK", "0") != "0"
-    with (
-        together(),
-        tqdm(total=total, desc="Loading experts", unit="matrix", delay=1, mininterval=1, disable=is_quiet) as bar,
-    ):
-        for layer, slot in work:
-            if _needs_storing(slot.parameter, forms[slot]):
-                slots, stored = sharers.pop(slot.parameter), _stored(layer, slot, forms[slot], bar.update)
-                for each in slots:
-                    each.module._parameters[each.name] = stored
+        formats = _plan_formats(layers, may_train)
+    with failing_together():
+        _store_all(layers, formats)
     for layer in layers:
         layer.is_settled = True
 
@@ -74,126 +64,84 @@ def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
     return ((layer, slot) for layer in layers for slot in layer.matrix_slots())
 
 
-def _form(layer: ExpertLayer, slot: Slot, may_train: bool) -> StorageFormat:
-    trains = may_train and slot.parameter.requires_grad
-    is_other_form = layer.form is not None and format_name(layer.form) != format_name(storage_format(slot.parameter))
-    if is_other_form or (trains and not (layer.keeps_published and quantized_storage(slot.parameter))):
-        _unsettle(slot.parameter)
-    # To evaluate a model must not narrow the masters with which it trains.
-    has_masters = slot.parameter.requires_grad and not may_train and layer.is_settled
-    form = choose_format(slot.parameter, None if has_masters else layer.form, trains)
-    if trains and layer.keeps_published and layer.form is None and (content := on_disk_storage(slot.parameter)):
-        form = content.source.format or form
-    if trains and isinstance(form, Format):
-        raise layer.untrainable(form)
-    return form
-
-
-def _say_if_widened_to_train(layers: list[ExpertLayer]) -> None:
+def _plan_formats(layers: list[ExpertLayer], may_train: bool) -> dict[Slot, StorageFormat]:
+    """Choose each matrix's format, after reopening those that an earlier forward pass stored for another use."""
+    formats = {}
     for layer, slot in _matrices(layers):
-        stored = content.source.format if (content := on_disk_storage(slot.parameter)) else None
+        parameter, requested = slot.parameter, layer.form
+        trains = may_train and parameter.requires_grad
+        is_other_format = requested is not None and format_name(requested) != format_name(storage_format(parameter))
+        if is_other_format or (trains and not (layer.keeps_published and quantized_storage(parameter))):
+            states.reopen(parameter)
+        # To evaluate a model must not downcast the master weights with which it trains.
+        has_masters = parameter.requires_grad and not may_train and layer.is_settled
+        format = choose_format(parameter, None if has_masters else requested, trains)
+        if trains and layer.keeps_published and requested is None and (storage := on_disk_storage(parameter)):
+            format = storage.source.format or format
+        if trains and isinstance(format, Format):
+            raise layer.untrainable(format)
+        formats[slot] = format
+    return formats
+
+
+def _say_if_dequantized_to_train(layers: list[ExpertLayer]) -> None:
+    for layer, slot in _matrices(layers):
+        stored = storage.source.format if (storage := on_disk_storage(slot.parameter)) else None
         if stored and slot.parameter.requires_grad and layer.form is None:
             announce(
-                f"The checkpoint's experts are {stored.name} and have `requires_grad`, so they are widened to "
+                f"The checkpoint's experts are {stored.name} and have `requires_grad`, so they are dequantized to "
                 f"{format_name(slot.parameter.dtype)} and trained in full. To keep them as they are, train adapters on "
                 "them with PEFT, or freeze them with `requires_grad_(False)`."
             )
             return
 
 
-def _unsettle(parameter: nn.Parameter) -> None:
-    """If it ran before `prepare`, it may have been stored for another use."""
-    if (held := compact_storage(parameter)) and held.origin:
-        hold_as(parameter, held.origin.cast(held.dtype))
-
-
-def _needs_storing(parameter: nn.Parameter, form: StorageFormat) -> bool:
-    return bool(on_disk_storage(parameter)) or (
-        format_name(storage_format(parameter)) != format_name(form) and parameter.numel() > 0
-    )
-
-
-def _experts_here(layer: ExpertLayer, slot: Slot) -> range:
-    return layer.local_experts if slot.expert is None else range(slot.expert in layer.local_experts)
-
-
-def _stored(layer: ExpertLayer, slot: Slot, form: StorageFormat, progress: Callable[[], Any]) -> nn.Parameter:
-    """The same object if possible, since an optimizer may hold it."""
-    parameter, experts, origin = slot.parameter, _experts_here(layer, slot), on_disk_storage(slot.parameter)
-    origin = origin and dataclasses.replace(origin)  # the parameter's own will point to its successor
-    first = 0 if origin else experts.start  # else it is this rank's part already
-    weights, parts = store(parameter, range(experts.start - first, experts.stop - first), form, first, progress)
-    ranks, shape, dtype = layer.ranks if slot.expert is None else None, parameter.shape, parameter.dtype
-    own_shape = shape if ranks is None else torch.Size(weights.shape)
-    content: Downcast | Quantized
-    if isinstance(weights, QuantizedTensor):
-        if earlier := compact_storage(parameter):
-            parts, origin = earlier.digest_parts, earlier.origin
-        origin = origin if layer.ranks is None else None
-        content = Quantized(shape=own_shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
-    elif weights.dtype != dtype:
-        origin = origin if origin and origin.source.dtype != weights.dtype and layer.ranks is None else None
-        content = Downcast(shape=own_shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
-    elif ranks is None:
-        hold_as(parameter, weights.view(shape))
-        return parameter
-    else:
-        return nn.Parameter(as_shard(weights, shape, ranks), parameter.requires_grad)
-    if ranks is None:
-        hold_as(parameter, content)
-        return parameter
-    return nn.Parameter(lazy_shard(content, shape, ranks), parameter.requires_grad)
-
-
 def _split(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> None:
-    """What every rank can read from its own files is left for `_stored`. Rank 0 sends the rest."""
-    slots = [slot for layer in layers for slot in layer.slots()]
-    for slot in slots:
-        _unsettle(slot.parameter)
-    readable = readable_by_each(layers, ranks)
+    """Give each rank its experts. What all can read from their own files stays on disk, and rank 0 sends the rest."""
+    for layer in layers:
+        for slot in layer.slots():
+            states.reopen(slot.parameter)
+    readable = _readable_by_each(layers, ranks)
     activate("torch.dtensor")
     replacements: dict[nn.Parameter, nn.Parameter] = {}
     for layer in layers:
-        owners = [rank for rank, part in enumerate(ranks.parts(layer.num_experts)) for _ in part]
+        owners = [rank for rank, experts in enumerate(ranks.parts(layer.num_experts)) for _ in experts]
         for slot in layer.slots():
-            layer.widen(slot)  # ranks send and receive the type that all of them asked for
             whole, owner = slot.parameter, None if slot.expert is None else owners[slot.expert]
+            states.upcast(whole)  # ranks send and receive in the parameter's dtype, on which all of them agree
             if whole not in replacements:
                 if slot not in readable:
                     part = split_parameter(whole, owner, ranks)
                 elif owner in (None, ranks.rank):
                     part = owned_by(whole, owner)
                 else:
-                    part = owned_by(nn.Parameter(_no_rows(whole), whole.requires_grad), owner)
+                    no_rows = torch.empty(0, *whole.shape[1:], dtype=whole.dtype, device="cpu")
+                    part = owned_by(nn.Parameter(no_rows, whole.requires_grad), owner)
                 replacements[whole] = replacements[part] = part  # layers can share a parameter, or a module
-                if part is not whole:  # an optimizer may still hold it, and with it every rank's experts
-                    make_plain(whole, torch.empty(0, dtype=whole.dtype, device=whole.device))
+                if part is not whole:
+                    states.split(whole, part)
             slot.module._parameters[slot.name] = replacements[whole]
         layer.ranks = ranks
 
 
-def _no_rows(like: Tensor) -> Tensor:
-    return torch.empty(0, *like.shape[1:], dtype=like.dtype, device="cpu")
-
-
-def readable_by_each(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> set[Slot]:
-    """Select the weights that are unread on every rank, and the same there. Collective.
+def _readable_by_each(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> set[Slot]:
+    """Select the weights that are on disk on every rank, and have rank 0's values there. All ranks must call it.
 
     Ranks that opened rank 0's very files read nothing for this. One with a copy checksums all bytes of its own experts,
     and rank 0 does so for the same experts.
     """
     found = [(layer, slot, on_disk_storage(slot.parameter)) for layer in layers for slot in layer.slots()]
-    files = ranks.all_gather([content and (content.files, content.earlier_types) for _, _, content in found])
+    files = ranks.all_gather([storage and (storage.files, storage.earlier_dtypes) for _, _, storage in found])
     readable = set()
-    sums: dict[tuple[int, int], int] = {}  # by the weight's number in `found`, and the rank that has a copy
+    sums: dict[tuple[int, int], int] = {}  # by the weight's index in `found`, and the rank that has a copy
     with ranks.failing_together():
-        for index, ((layer, slot, content), *theirs) in enumerate(zip(found, *files, strict=True)):
-            if content is None or None in theirs:
+        for index, ((layer, slot, storage), *theirs) in enumerate(zip(found, *files, strict=True)):
+            if storage is None or None in theirs:
                 continue
             readable.add(slot)
-            for rank, part in enumerate(ranks.parts(layer.num_experts)):
+            for rank, experts in enumerate(ranks.parts(layer.num_experts)):
                 if theirs[rank] != theirs[0] and ranks.rank in (0, rank):
-                    sums[index, rank] = checksum(content, part if slot.expert is None else range(slot.expert in part))
+                    sums[index, rank] = checksum(storage, _matrices_in(slot, experts))
     first, *others = ranks.all_gather(sums)
     differing = sorted(key for theirs in others for key, value in theirs.items() if value != first[key])
     if differing:
@@ -205,11 +153,116 @@ def readable_by_each(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> s
     return readable - {found[index][1] for index, _ in differing}
 
 
-def checksum(content: OnDisk, experts: range) -> int:
-    """Hash every stored byte of these experts, one at a time, and leave the weight unread."""
-    state = xxhash.xxh3_64(repr((content.source.dtype, content.earlier_types)).encode())
+def checksum(storage: OnDisk, experts: range) -> int:
+    """Hash every stored byte of these experts, one at a time, and leave the weight on disk."""
+    state = xxhash.xxh3_64(repr((storage.source.dtype, storage.earlier_dtypes)).encode())
     for expert in experts:
-        packed = content.source.packed(expert) if content.source.format else None
-        for tensor in [content.source.read(expert)] if packed is None else [packed.values, packed.scales]:
+        quantized = storage.source.read_quantized(expert) if storage.source.format else None
+        for tensor in [storage.source.read(expert)] if quantized is None else [quantized.values, quantized.scales]:
             state.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return state.intdigest()
+
+
+def _matrices_in(slot: Slot, experts: range) -> range:
+    """Return the indices, in a slot's whole parameter, of these experts. A `ModuleList` expert's has only index 0."""
+    return experts if slot.expert is None else range(slot.expert in experts)
+
+
+def _store_all(layers: list[ExpertLayer], formats: dict[Slot, StorageFormat]) -> None:
+    """Store each matrix that is not in its format yet, with one progress bar on each machine."""
+    sharers: dict[nn.Parameter, list[Slot]] = {}  # layers can share a parameter
+    for slot in formats:
+        sharers.setdefault(slot.parameter, []).append(slot)
+    work = [(layer, slot) for layer, slot in _matrices(layers) if _needs_storing(slot.parameter, formats[slot])]
+    total = sum(len(_matrices_in(slot, layer.local_experts)) for layer, slot in work)
+    is_quiet = os.environ.get("LOCAL_RANK", "0") != "0"
+    with tqdm(total=total, desc="Loading experts", unit="matrix", delay=1, mininterval=1, disable=is_quiet) as bar:
+        for layer, slot in work:
+            if _needs_storing(slot.parameter, formats[slot]):
+                slots, stored = sharers.pop(slot.parameter), _store(layer, slot, formats[slot], bar.update)
+                for each in slots:
+                    each.module._parameters[each.name] = stored
+
+
+def _needs_storing(parameter: nn.Parameter, format: StorageFormat) -> bool:
+    if on_disk_storage(parameter):
+        return True
+    return format_name(storage_format(parameter)) != format_name(format) and parameter.numel() > 0
+
+
+def _store(layer: ExpertLayer, slot: Slot, format: StorageFormat, progress: Callable[[], object]) -> nn.Parameter:
+    """Convert this rank's part of one parameter, and return the parameter that holds the result."""
+    parameter, ranks = slot.parameter, layer.ranks if slot.expert is None else None
+    on_disk, earlier = on_disk_storage(parameter), compact_storage(parameter)
+    weights, parts = _convert(parameter, _matrices_in(slot, layer.local_experts), format, progress)
+    shape, dtype = parameter.shape if ranks is None else torch.Size(weights.shape), parameter.dtype
+    # A copy, since the parameter's own will point to its successor. Once split, a weight is never reopened.
+    origin: states.WeightStorage | None = dataclasses.replace(on_disk) if on_disk and layer.ranks is None else None
+    held: states.WeightStorage | Tensor
+    if isinstance(weights, QuantizedTensor):
+        if earlier:
+            parts, origin = earlier.digest_parts, earlier.origin if layer.ranks is None else None
+        held = Quantized(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
+    elif weights.dtype != dtype:
+        origin = origin if on_disk and on_disk.source.dtype != weights.dtype else None
+        held = Downcast(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
+    else:
+        held = weights.view(shape)
+    return states.store(parameter, held, ranks)
+
+
+@torch.no_grad()
+def _convert(
+    parameter: nn.Parameter, experts: range, format: StorageFormat, progress: Callable[[], object]
+) -> tuple[Weights, Parts]:
+    """Return this rank's `experts` as [experts, rows, columns] in `format`, and the digest of their earlier values."""
+    read, on_disk, shape = _matrix_reader(parameter, experts), on_disk_storage(parameter), parameter.shape
+    parts: Parts = {}
+
+    def converted(expert: int) -> Weights:
+        matrix: Weights
+        if on_disk and format is on_disk.source.format:
+            matrix = on_disk.source.read_quantized(expert)
+            values = upcast_expert(matrix[None], 0, torch.float32).to(on_disk.dtype)
+        else:
+            values = read(expert)
+            matrix = format.encode(values) if isinstance(format, Quantizer) else values
+        parts.update(parts_at(values[None] if len(shape) == 3 else values, (expert, 0, 0)[-len(shape) :], shape))
+        return matrix
+
+    def allocate(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return empty_on_host((len(experts), *like.shape), dtype or like.dtype)
+
+    stack: Weights | None = None
+    for index, expert in enumerate(experts):
+        matrix = converted(expert)
+        if isinstance(matrix, QuantizedTensor):
+            stack = stack if isinstance(stack, QuantizedTensor) else matrix.map(allocate)
+            if matrix.scales.dtype != stack.scales.dtype:
+                raise ValueError("The experts of one layer have scales of different types. Save them with one.")
+            stack.values[index], stack.scales[index] = matrix.values, matrix.scales
+        else:
+            assert isinstance(format, torch.dtype)
+            stack = stack if isinstance(stack, Tensor) else allocate(matrix, format)
+            stack[index] = matrix
+        progress()
+    return _no_experts(shape, format) if stack is None else stack, parts
+
+
+def _matrix_reader(parameter: nn.Parameter, experts: range) -> Callable[[int], Tensor]:
+    """Return a function from one of `experts` to its [rows, columns]. A weight in memory holds just those experts."""
+    if on_disk := on_disk_storage(parameter):
+        return on_disk.read
+    if storage := compact_storage(parameter):
+        return lambda expert: upcast_expert(storage.matrices, expert - experts.start, torch.float32)
+    values = local(parameter.detach())
+    matrices = values.reshape(-1, *values.shape[-2:])
+    return lambda expert: matrices[expert - experts.start]
+
+
+def _no_experts(shape: torch.Size, format: StorageFormat) -> Weights:
+    """Return the [0, rows, columns] of a rank that holds none of a layer's experts."""
+    if isinstance(format, torch.dtype):
+        return torch.empty(0, *shape[-2:], dtype=format, device="cpu")
+    empty = torch.empty(0, *shape[-2:], dtype=torch.uint8, device="cpu")
+    return QuantizedTensor(format, empty, empty, shape[-1], 1, 1)

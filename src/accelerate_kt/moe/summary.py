@@ -1,4 +1,4 @@
-"""What runs on the host, for the user to read."""
+"""`describe`: a summary of a model's host experts, for the user to read."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -62,6 +62,7 @@ def describe(model: nn.Module) -> ExpertSummary:
 
 
 def _local_bytes(parameters: Iterable[nn.Parameter]) -> int:
+    # Not at the top, since `import accelerate` loads this module and must not load DTensor.
     from accelerate_kt.moe.weights.storage import local_weights, on_disk_storage
 
     return sum(local_weights(parameter.detach()).nbytes for parameter in parameters if not on_disk_storage(parameter))

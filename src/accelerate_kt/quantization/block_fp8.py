@@ -11,6 +11,8 @@ from accelerate_kt.quantization.base import CheckpointFormat, QuantizedTensor, S
 
 
 class BlockFp8(CheckpointFormat):
+    """E4M3 values, with floating-point scales of [..., blocks down, blocks across]."""
+
     name = element = "fp8"
     suffixes = ("", "_scale_inv")  # which multiplies, despite its name
     dtypes = (torch.float8_e4m3fn,)
@@ -19,18 +21,18 @@ class BlockFp8(CheckpointFormat):
         require_settings(settings, activation_scheme=("dynamic", None))
         if len(block := settings.get("weight_block_size") or []) != 2:
             raise ValueError("it has no `weight_block_size`, and only FP8 in blocks can be read")
-        self._height, self._width = block
-        self.bytes_per_weight = 1 + 4 / (self._height * self._width)
+        self._block_rows, self._block_columns = block
+        self.bytes_per_weight = 1 + 4 / (self._block_rows * self._block_columns)
 
     def shape(self, packed: Shape) -> Shape:
         return packed
 
-    def matrices(self, *stored: Tensor) -> QuantizedTensor:
+    def view(self, *stored: Tensor) -> QuantizedTensor:
         weight, scales = stored
         *stack, rows, columns = weight.shape
-        grid = (*stack, math.ceil(rows / self._height), math.ceil(columns / self._width))
+        grid = (*stack, math.ceil(rows / self._block_rows), math.ceil(columns / self._block_columns))
         require_scales(scales, grid, scales.is_floating_point())
-        return QuantizedTensor(self, weight.view(torch.uint8), scales, columns, self._height, self._width)
+        return QuantizedTensor(self, weight.view(torch.uint8), scales, columns, self._block_rows, self._block_columns)
 
-    def numbers(self, values: Tensor) -> Tensor:
+    def unpack(self, values: Tensor) -> Tensor:
         return values.view(torch.float8_e4m3fn).float()

@@ -10,13 +10,15 @@ _GROUP = 32
 
 
 class Int4(Quantizer):
+    """Four-bit integers, with a bf16 scale for every 32."""
+
     name = element = "int4"
     bytes_per_weight = 1 / 2 + 2 / _GROUP
 
-    def numbers(self, values: Tensor) -> Tensor:
+    def unpack(self, values: Tensor) -> Tensor:
         return nibbles(values).float().sub_(_ZERO)
 
-    def product_type(self, scales: Tensor) -> torch.dtype:
+    def product_dtype(self, scales: Tensor) -> torch.dtype:
         return torch.bfloat16 if scales.dtype == torch.bfloat16 else torch.float32  # as in compressed-tensors
 
     def encode(self, weights: Tensor) -> QuantizedTensor:

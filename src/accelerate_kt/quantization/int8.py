@@ -10,10 +10,12 @@ _GROUP = 128
 
 
 class Int8(Quantizer):
+    """Eight-bit integers, with an fp32 scale for every 128."""
+
     name = element = "int8"
     bytes_per_weight = 1 + 4 / _GROUP
 
-    def numbers(self, values: Tensor) -> Tensor:
+    def unpack(self, values: Tensor) -> Tensor:
         return values.view(torch.int8).float()
 
     def encode(self, weights: Tensor) -> QuantizedTensor:

@@ -12,6 +12,8 @@ from accelerate_kt.quantization.int4 import Int4
 
 
 class PackedInt4(Int4, CheckpointFormat):
+    """The `pack-quantized` format, whose bytes are laid out as those of `Int4`."""
+
     suffixes = ("_packed", "_scale", "_shape")
     dtypes = (torch.int32,)
 
@@ -30,7 +32,7 @@ class PackedInt4(Int4, CheckpointFormat):
     def shape(self, packed: Shape) -> Shape:
         return *packed[:-1], packed[-1] * 8
 
-    def matrices(self, *stored: Tensor) -> QuantizedTensor:
+    def view(self, *stored: Tensor) -> QuantizedTensor:
         packed, scales, recorded = stored
         *rows, columns = self.shape(packed.shape)
         if recorded.tolist() != [*rows, columns]:

@@ -1,29 +1,36 @@
-"""A number that tells one weight from another without reading all of it, however it is spread over ranks."""
+"""A digest that tells one weight from another by a sample of its values, however it is sharded."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 _SAMPLES = 4096
 _PRIME = 2_147_483_647
 
-Parts = dict[tuple[int, ...], int]  # by where each starts, so that replicas count once
+Parts = dict[tuple[int, ...], int]  # each shard's sum, by the index at which it starts, so that replicas count once
 
 
-def local_parts(tensor: Any) -> Parts:
-    """Values are rounded to bf16, so that a model gives the same number in fp32 and in bf16."""
+def local_parts(tensor: Tensor) -> Parts:
+    """Return this rank's contribution to the digest of a tensor or a DTensor."""
     if tensor.is_meta or not tensor.numel():
         return {}
     shape, start = tensor.shape or (1,), (0,) * max(tensor.ndim, 1)
     if hasattr(tensor, "device_mesh"):
-        start, tensor = tuple(tensor.__create_chunk_list__()[0].offsets), tensor.to_local()
+        sharded = cast("DTensor", tensor)
+        start, tensor = tuple(sharded.__create_chunk_list__()[0].offsets), sharded.to_local()
     return parts_at(torch.atleast_1d(tensor.detach()).as_subclass(Tensor), start, shape)
 
 
 def parts_at(values: Tensor, start: tuple[int, ...], shape: Sequence[int]) -> Parts:
-    """Of a tensor of this shape, `values` begin at `start`."""
+    """Return the contribution of `values`, the block that begins at index `start` in a tensor of `shape`.
+
+    Values are rounded to bf16, so that a model has the same digest in fp32 and in bf16.
+    """
     values = values.view(torch.uint8) if values.itemsize == 1 else values
     with torch.device("cpu"):
         count = torch.Size(shape).numel()
@@ -37,5 +44,5 @@ def parts_at(values: Tensor, start: tuple[int, ...], shape: Sequence[int]) -> Pa
 
 
 def digest_of(parts: Iterable[Mapping[tuple[int, ...], int]]) -> int:
-    """From each rank's parts."""
+    """Combine every rank's contribution into the digest."""
     return sum({start: value for part in parts for start, value in part.items()}.values()) % 2**53  # exact in JSON

@@ -11,12 +11,12 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-# Tensors can share a storage, so each spell of tracking has its own name.
-_spells: weakref.WeakKeyDictionary[torch.UntypedStorage, uuid.UUID] = weakref.WeakKeyDictionary()
+# Tensors can share a storage, so each period of tracking has its own token.
+_tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, uuid.UUID] = weakref.WeakKeyDictionary()
 
 
 def read_address(tensor: Tensor) -> int:
-    """`tensor.data_ptr()` for code that only reads. `data_ptr()` itself counts as a write."""
+    """Return `tensor.data_ptr()`, for code that only reads. `data_ptr()` itself counts as a write."""
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
 
 
@@ -27,15 +27,15 @@ def track(tensor: Tensor) -> Hashable | None:
             torch._lazy_clone(tensor)
         except RuntimeError:
             return None
-        _spells[tensor.untyped_storage()] = uuid.uuid4()
+        _tokens[tensor.untyped_storage()] = uuid.uuid4()
     return stamp(tensor)
 
 
 def stamp(tensor: Tensor) -> Hashable | None:
-    """Return what `track` did, until something asks to write. Some of torch's operations ask needlessly."""
-    if not torch._C._is_cow_tensor(tensor) or (spell := _spells.get(tensor.untyped_storage())) is None:  # type: ignore[attr-defined]
+    """Return what `track` returned, until anything asks to write. Some of torch's operations ask needlessly."""
+    if not torch._C._is_cow_tensor(tensor) or (token := _tokens.get(tensor.untyped_storage())) is None:  # type: ignore[attr-defined]
         return None
-    return spell, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return token, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def aliases(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Seeded properties of the grouped products, compiled and in torch, against fp64."""
+"""Seeded properties of the grouped GEMMs, compiled and in torch, against fp64."""
 
 import ctypes
 import os
@@ -18,25 +18,25 @@ from accelerate_kt.quantization.registry import ENCODABLE, format_of
 from helpers.commands import ROOT
 from helpers.formats import fp8_settings
 
-FORMS = ["float32", "bfloat16", "float16", "int8", "int4", "fp8", "mxfp4"]
+FORMATS = ["float32", "bfloat16", "float16", "int8", "int4", "fp8", "mxfp4"]
 SIZES = [2, 6, 16, 30, 64, 130, 300, 1100]  # around a vector, a panel and a block
 
 
-def random_stack(form, experts, rows, columns):
+def random_stack(format, experts, rows, columns):
     """With every code of a quantized format in use."""
     weights = torch.randn(experts, rows, columns)
-    if form in ENCODABLE:
-        return ENCODABLE[form].encode(weights)
-    if form == "fp8":
+    if format in ENCODABLE:
+        return ENCODABLE[format].encode(weights)
+    if format == "fp8":
         codes = torch.randint(256, weights.shape, dtype=torch.uint8)
         scales = torch.rand(experts, -(-rows // 8), -(-columns // 16)).to(random.choice([torch.float32, torch.float16]))
         values = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
-        return format_of(fp8_settings(8, 16)).matrices(values, scales)
-    if form == "mxfp4":
+        return format_of(fp8_settings(8, 16)).view(values, scales)
+    if format == "mxfp4":
         blocks = torch.randint(256, (experts, rows, -(-columns // 32), 16), dtype=torch.uint8)
         scales = torch.randint(120, 130, blocks.shape[:-1], dtype=torch.uint8)
-        return format_of({"quant_method": "mxfp4"}).matrices(blocks, scales)
-    return weights.to(getattr(torch, form))
+        return format_of({"quant_method": "mxfp4"}).view(blocks, scales)
+    return weights.to(getattr(torch, format))
 
 
 def exact(stack, dtype):
@@ -55,8 +55,8 @@ def assert_near(actual, expected):
 def check_products(seed, dtype):
     random.seed(seed)
     torch.manual_seed(seed)
-    (experts, counts), form = random_groups(), FORMS[seed % len(FORMS)]
-    stack = random_stack(form, 4, random.choice(SIZES[:-1]) + seed % 3, random.choice(SIZES))
+    (experts, counts), format = random_groups(), FORMATS[seed % len(FORMATS)]
+    stack = random_stack(format, 4, random.choice(SIZES[:-1]) + seed % 3, random.choice(SIZES))
     stack = stack.mT if seed % 2 else stack
     thin = torch.randn(4, 4, stack.shape[1]).mT
     terms = [(torch.randn(sum(counts), each.shape[2]).to(dtype), each) for each in (stack, thin)][
@@ -97,18 +97,18 @@ def test_products_match_their_definition(monkeypatch, dtype, is_compiled):
 
 def check_swiglu(width, dtype):
     torch.manual_seed(width)
-    raised = (torch.randn(400, 2 * width) * torch.logspace(-3, 3, 400)[:, None]).to(dtype)
-    grad, scales, wide = torch.randn(400, width).to(dtype), torch.rand(400, 1), raised.double().requires_grad_()
+    gate_up = (torch.randn(400, 2 * width) * torch.logspace(-3, 3, 400)[:, None]).to(dtype)
+    grad, scales, wide = torch.randn(400, width).to(dtype), torch.rand(400, 1), gate_up.double().requires_grad_()
     expected = torch.nn.functional.silu(wide[:, :width]) * wide[:, width:]
     limit = 2e-6 if dtype == torch.float32 else 0.02
     (expected * scales).backward(grad.double())
-    hidden, backward = activated(swiglu, raised, scales)
-    grad_raised, grad_scales = backward(grad.clone())
-    for ours, theirs in ((hidden, expected), (swiglu(raised), expected), (grad_raised, wide.grad)):
+    hidden, backward = activated(swiglu, gate_up, scales)
+    grad_gate_up, grad_scales = backward(grad.clone())
+    for ours, theirs in ((hidden, expected), (swiglu(gate_up), expected), (grad_gate_up, wide.grad)):
         errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-20)
         assert errors.max() < limit
     assert ((grad_scales - (grad * expected).sum(1)).abs() <= limit * (grad * expected).abs().sum(1) + 1e-20).all()
-    assert swiglu(raised.index_fill(1, torch.tensor(0), torch.nan))[:, 0].isnan().all()
+    assert swiglu(gate_up.index_fill(1, torch.tensor(0), torch.nan))[:, 0].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -122,10 +122,10 @@ def test_the_kernel_is_built_wherever_it_can_be():
     assert (build.library() is not None) == is_supported
 
 
-@pytest.mark.parametrize("form", ["int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_four_bit_rows_of_whole_blocks_decode_exactly(form, dtype):
-    stack = random_stack(form, 2, 20, 1056)
+def test_four_bit_rows_of_whole_blocks_dequantize_exactly(format, dtype):
+    stack = random_stack(format, 2, 20, 1056)
     assert torch.equal(grouped_gemm.upcast_expert(stack, 1, dtype).double(), exact(stack, dtype)[1])
 
 
@@ -188,25 +188,25 @@ def test_without_a_compiler_torch_computes_and_the_user_is_told_once(tmp_path):
 )
 def test_a_damaged_library_in_the_cache_is_built_again(tmp_path, monkeypatch, damage):
     (tmp_path / "grouped.cpp").write_text('extern "C" int answer() { return 42; }')
-    monkeypatch.setattr(build, "_FOLDER", tmp_path)
+    monkeypatch.setattr(build, "_SOURCES", tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     command = ["c++", "-shared", "-fPIC"]
-    file = Path(build._built(command))
+    file = Path(build._build(command))
     first = file.stat().st_ino
-    assert Path(build._built(command)).stat().st_ino == first
+    assert Path(build._build(command)).stat().st_ino == first
     file.write_bytes(damage(file.read_bytes()))
-    assert ctypes.CDLL(build._built(command)).answer() == 42
+    assert ctypes.CDLL(build._build(command)).answer() == 42
 
 
 @pytest.mark.parametrize(("name", "error"), [("int8", 0.008), ("int4", 0.095)])
 @pytest.mark.parametrize("columns", [5, 32, 200])
-def test_narrowing_keeps_weights_near(name, error, columns):
+def test_quantizing_keeps_weights_near(name, error, columns):
     torch.manual_seed(columns)
     weights = torch.randn(3, 50, columns) * torch.logspace(-6, 3, 50)[:, None]
     weights[0, 0] = 0
-    decoded = ENCODABLE[name].encode(weights).decoded(torch.float32)
-    assert (decoded[0, 0] == 0).all()
-    assert ((decoded - weights)[1:].norm(dim=(0, 2)) / weights[1:].norm(dim=(0, 2))).mean() < error
+    restored = ENCODABLE[name].encode(weights).decoded(torch.float32)
+    assert (restored[0, 0] == 0).all()
+    assert ((restored - weights)[1:].norm(dim=(0, 2)) / weights[1:].norm(dim=(0, 2))).mean() < error
 
 
 @pytest.mark.parametrize("name", ENCODABLE)

@@ -31,9 +31,9 @@ def test_swiglu(dtype):
     test_gemm.check_swiglu(96, dtype)
 
 
-@pytest.mark.parametrize("form", ["int4", "mxfp4"])
-def test_four_bit_rows(form, dtype):
-    test_gemm.test_four_bit_rows_of_whole_blocks_decode_exactly(form, dtype)
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_four_bit_rows(format, dtype):
+    test_gemm.test_four_bit_rows_of_whole_blocks_dequantize_exactly(format, dtype)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(700, 7168), (40, 2**15)])
@@ -48,15 +48,15 @@ def test_the_number_of_threads_changes_no_bit(dtype):
 def test_a_layer_with_adapters_forward_and_backward(dtype):
     torch.manual_seed(0)
     experts, count, width, inner, rank = 5, 300, 160, 48, 8
-    choices, grad = torch.rand(count, experts).topk(2).indices, torch.randn(count, width).to(dtype)
+    topk_ids, grad = torch.rand(count, experts).topk(2).indices, torch.randn(count, width).to(dtype)
     tensors = [torch.randn(count, width).to(dtype), torch.rand(count, 2).to(dtype)]
     for out, in_ in ((2 * inner, width), (width, inner)):
         shapes = (out, in_), (out,), (rank, in_), (out, rank)
         tensors += [torch.randn(experts, *shape) / shape[-1] ** 0.5 for shape in shapes]
 
     def evaluate(function, activation, leaves):
-        tokens, weights, *held = leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-        result = function(tokens, choices, weights, Projection(*held[:4]), activation, Projection(*held[4:]))
+        tokens, topk_weights, *held = leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+        result = function(tokens, topk_ids, topk_weights, Projection(*held[:4]), activation, Projection(*held[4:]))
         return result, *torch.autograd.grad(result, leaves, grad.to(result.dtype))
 
     expected = evaluate(by_definition, gated, [tensor.double() for tensor in tensors])

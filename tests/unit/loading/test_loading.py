@@ -1,4 +1,4 @@
-"""Lean loading and weight formats, against a plain model that holds the same weights."""
+"""Loading experts lazily and in each format, against a plain model that holds the same weights."""
 
 import copy
 import functools
@@ -21,8 +21,7 @@ from trl import SFTConfig, SFTTrainer
 from trl.models.activation_offloading import OffloadActivations
 
 import accelerate_kt
-from accelerate_kt.loading import experts as deferring
-from accelerate_kt.loading.sources import FileSource
+from accelerate_kt.loading.experts import FileSource, _LazySlice
 from accelerate_kt.moe import materialize
 from accelerate_kt.moe.ops import autograd
 from accelerate_kt.moe.registry import hosted_layers
@@ -76,27 +75,29 @@ CASES = [  # family, the checkpoint's format, the user's, what is then held, ran
 ]
 
 
-@pytest.mark.parametrize(("kind", "method", "form", "held", "size"), CASES)
-def test_lora_matches_a_plain_model(ranks, checkpoint, kind, method, form, held, size):
+@pytest.mark.parametrize(("kind", "method", "format", "held", "size"), CASES)
+def test_lora_matches_a_plain_model(ranks, checkpoint, kind, method, format, held, size):
     folder = checkpoint(kind, method)
-    expected = train_plain(for_mode(plain_model(folder, None if held == method else form), kind, "lora"))
-    records, summaries = zip(*ranks(size).run(load_and_train, folder, kind, "lora", form), strict=True)
+    expected = train_plain(for_mode(plain_model(folder, None if held == method else format), kind, "lora"))
+    records, summaries = zip(*ranks(size).run(load_and_train, folder, kind, "lora", format), strict=True)
     assert_matches(records, expected, tolerance=5e-5)
     assert {summary.weight_format for summary in summaries} == {held}
 
 
-@pytest.mark.parametrize(("size", "method", "form"), [(1, None, "bf16"), (2, None, None), (1, "fp8", None)])
-def test_full_fine_tuning_reads_fp32_masters(ranks, checkpoint, size, method, form):
+@pytest.mark.parametrize(("size", "method", "format"), [(1, None, "bf16"), (2, None, None), (1, "fp8", None)])
+def test_full_fine_tuning_reads_fp32_masters(ranks, checkpoint, size, method, format):
     folder = checkpoint("qwen", method)
     expected = train_plain(plain_model(folder))
-    assert_matches([r for r, _ in ranks(size).run(load_and_train, folder, "qwen", "full", form)], expected, 5e-5)
+    assert_matches([r for r, _ in ranks(size).run(load_and_train, folder, "qwen", "full", format)], expected, 5e-5)
 
 
-@pytest.mark.parametrize(("size", "method", "form"), [(1, "fp8", None), (1, None, "int4"), (2, "int4", "int8")])
-def test_our_from_pretrained(ranks, checkpoint, size, method, form):
+@pytest.mark.parametrize(("size", "method", "format"), [(1, "fp8", None), (1, None, "int4"), (2, "int4", "int8")])
+def test_our_from_pretrained(ranks, checkpoint, size, method, format):
     folder = checkpoint("qwen", method)
-    expected = train_plain(for_mode(plain_model(folder, form), "qwen", "lora"))
-    assert_matches([r for r, _ in ranks(size).run(load_and_train, folder, "qwen", "lora", form, ours)], expected, 5e-5)
+    expected = train_plain(for_mode(plain_model(folder, format), "qwen", "lora"))
+    assert_matches(
+        [r for r, _ in ranks(size).run(load_and_train, folder, "qwen", "lora", format, ours)], expected, 5e-5
+    )
 
 
 def test_our_from_pretrained_runs_at_once_and_needs_no_launcher(checkpoint):
@@ -110,20 +111,20 @@ def test_our_from_pretrained_runs_at_once_and_needs_no_launcher(checkpoint):
     assert not any(map(on_disk_storage, load(checkpoint()).parameters()))
 
 
-def in_memory(kind, form, mode):
-    launched(form)
+def in_memory(kind, format, mode):
+    launched(format)
     accelerator = make_accelerator()
     model = build(kind, mode, experts=3, seed=accelerator.process_index)
     return train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
 
 
 @pytest.mark.parametrize(
-    ("kind", "form", "mode", "size"),
+    ("kind", "format", "mode", "size"),
     [("listed", "int4", "lora", 2), ("listed", "bf16", "frozen", 1), ("transposed", "int8", "frozen", 4)],
 )
-def test_a_model_built_in_memory_is_narrowed_too(ranks, kind, form, mode, size):
-    expected = train_plain(narrowed(build(kind, mode, experts=3), form))
-    assert_matches(ranks(size).run(in_memory, kind, form, mode), expected, 5e-5)
+def test_a_model_built_in_memory_takes_the_format_too(ranks, kind, format, mode, size):
+    expected = train_plain(narrowed(build(kind, mode, experts=3), format))
+    assert_matches(ranks(size).run(in_memory, kind, format, mode), expected, 5e-5)
 
 
 def experts_read(folder):
@@ -169,20 +170,20 @@ def test_a_copy_that_differs_in_one_value_gets_rank_0s(ranks, checkpoint, tmp_pa
     assert (compact, warnings) == ([True, True, True, not differs], differs)
 
 
-def run_on_one_rank_first(folder, mode, form, rank):
+def run_on_one_rank_first(folder, mode, format, rank):
     def loader(folder):
         model = load(folder)
         if torch.distributed.get_rank() == rank:
             logits(model)
         return model
 
-    return load_and_train(folder, "qwen", mode, form, loader)[0]
+    return load_and_train(folder, "qwen", mode, format, loader)[0]
 
 
-@pytest.mark.parametrize(("mode", "form", "rank"), [("full", None, 0), ("lora", None, 1), ("lora", "int4", 0)])
-def test_one_rank_may_run_the_model_before_prepare(ranks, checkpoint, mode, form, rank):
-    expected = train_plain(for_mode(plain_model(checkpoint(), form), "qwen", mode))
-    assert_matches(ranks(2).run(run_on_one_rank_first, checkpoint(), mode, form, rank), expected, 5e-5)
+@pytest.mark.parametrize(("mode", "format", "rank"), [("full", None, 0), ("lora", None, 1), ("lora", "int4", 0)])
+def test_one_rank_may_run_the_model_before_prepare(ranks, checkpoint, mode, format, rank):
+    expected = train_plain(for_mode(plain_model(checkpoint(), format), "qwen", mode))
+    assert_matches(ranks(2).run(run_on_one_rank_first, checkpoint(), mode, format, rank), expected, 5e-5)
 
 
 def test_a_model_that_is_never_prepared_merges_and_saves_as_stock(checkpoint, tmp_path):
@@ -200,7 +201,7 @@ def test_a_model_that_is_never_prepared_merges_and_saves_as_stock(checkpoint, tm
     assert saved[0] == saved[1]
 
 
-def test_trls_activation_offloading_leaves_experts_unread(checkpoint):
+def test_trls_activation_offloading_leaves_experts_on_disk(checkpoint):
     launched()
     model = load(checkpoint())
     OffloadActivations.update_model_params(offloading := SimpleNamespace(), model)  # a real one needs a GPU
@@ -208,7 +209,7 @@ def test_trls_activation_offloading_leaves_experts_unread(checkpoint):
     assert sum(bool(on_disk_storage(parameter)) for parameter in model.parameters()) == 4
 
 
-def test_preparing_for_kbit_training_leaves_experts_unread(checkpoint):
+def test_preparing_for_kbit_training_leaves_experts_on_disk(checkpoint):
     expected = logits(plain_model(checkpoint()))
     launched()
     model = prepare_model_for_kbit_training(load(checkpoint(), dtype=torch.bfloat16))
@@ -229,19 +230,19 @@ def test_changes_before_prepare_are_kept(checkpoint):
     torch.testing.assert_close(logits(model), expected, atol=2e-6, rtol=1e-5)
 
 
-def merge_after_prepare(folder, form):
-    accelerator, model, _ = load_and_prepare(folder, "qwen", "lora", form, fsdp={"auto_wrap_policy": "no_wrap"})
+def merge_after_prepare(folder, format):
+    accelerator, model, _ = load_and_prepare(folder, "qwen", "lora", format, fsdp={"auto_wrap_policy": "no_wrap"})
     for module in model.modules():
         if getattr(module, "parameter_name", "").endswith("_proj"):
             module.merge()
     return {name: value for name, value in accelerator.get_state_dict(model).items() if name.endswith("_proj")}
 
 
-@pytest.mark.parametrize(("size", "form"), [(1, None), (1, "int4"), (2, None), (2, "int8")])
-def test_a_merge_widens_the_experts_first(ranks, checkpoint, size, form):
-    plain = for_mode(plain_model(checkpoint(), form), "qwen", "lora")
+@pytest.mark.parametrize(("size", "format"), [(1, None), (1, "int4"), (2, None), (2, "int8")])
+def test_a_merge_upcasts_the_experts_first(ranks, checkpoint, size, format):
+    plain = for_mode(plain_model(checkpoint(), format), "qwen", "lora")
     plain.merge_adapter()
-    merged = ranks(size).run(merge_after_prepare, checkpoint(), form)[0]
+    merged = ranks(size).run(merge_after_prepare, checkpoint(), format)[0]
     assert len(merged) == 4
     torch.testing.assert_close(merged, {name: plain.state_dict()[name] for name in merged})
 
@@ -285,17 +286,17 @@ def test_experts_that_are_kept_in_bf16_behave_as_the_fp32_that_was_asked_for(che
     torch.testing.assert_close(used(model), expected, rtol=0, atol=0)
 
 
-def load_nearby_weights(folder, form):
-    accelerator, model, _ = load_and_prepare(folder, "qwen", "frozen", form)
+def load_nearby_weights(folder, format):
+    accelerator, model, _ = load_and_prepare(folder, "qwen", "frozen", format)
     name, before = "model.layers.0.mlp.experts.down_proj", accelerator.get_state_dict(model)
     model.load_state_dict({name: model.state_dict()[name].float() + 1e-4}, strict=False)
     after = accelerator.get_state_dict(model)
     return after[name] - before[name] if before else None
 
 
-@pytest.mark.parametrize("form", [None, "int8"])
-def test_loading_into_split_experts_does_not_round(ranks, checkpoint, form):
-    assert (ranks(2).run(load_nearby_weights, checkpoint(), form)[0] - 1e-4).abs().max() < 1e-6
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_loading_into_split_experts_does_not_round(ranks, checkpoint, format):
+    assert (ranks(2).run(load_nearby_weights, checkpoint(), format)[0] - 1e-4).abs().max() < 1e-6
 
 
 def test_quantized_experts_can_be_saved_and_put_back(checkpoint, tmp_path):
@@ -364,17 +365,20 @@ def test_whatever_takes_more_memory_than_was_asked_for_says_so(checkpoint):
         os.environ["ACCELERATE_KT_EXPERT_MODULES"] = "nothing"
         AcceleratorState._reset_state(True)
         load(checkpoint("qwen", "fp8"))
-    for words in ("fp8, which converts nothing", "is read whole", "fp8 is widened"):
+    for words in ("fp8, which converts nothing", "is read whole", "fp8 is dequantized"):
         assert sum(words in line for line in said) == 1
 
 
 @pytest.mark.parametrize(
-    ("method", "mode", "form", "times"),
+    ("method", "mode", "format", "times"),
     [("fp8", "full", None, 1), ("fp8", "full", "bf16", 0), ("fp8", "lora", None, 0), (None, "full", None, 0)],
 )
-def test_quantized_experts_that_are_widened_unasked_say_so(checkpoint, announced, method, mode, form, times):
-    load_and_prepare(checkpoint("qwen", method), "qwen", mode, form)
-    assert sum("are fp8 and have `requires_grad`, so they are widened to fp32" in said for said in announced()) == times
+def test_quantized_experts_that_are_dequantized_unasked_say_so(checkpoint, announced, method, mode, format, times):
+    load_and_prepare(checkpoint("qwen", method), "qwen", mode, format)
+    assert (
+        sum("are fp8 and have `requires_grad`, so they are dequantized to fp32" in said for said in announced())
+        == times
+    )
 
 
 def shown_while_loading(folder):
@@ -392,11 +396,11 @@ def test_one_bar_on_a_machine_counts_its_ranks_matrices(ranks, checkpoint, size,
 
 def rows_received(folder):
     _, model, _ = load_and_prepare(folder, "qwen", "frozen")
-    sizes, steps = [], autograd._steps
+    sizes, schedule = [], autograd.schedule
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(autograd, "_steps", lambda choices, *rest: sizes.append(len(choices)) or steps(choices, *rest))
-        choices = torch.tensor([[0, 1, 2], [0, 1, 2], [0, 3, 4]])
-        hosted_layers(model)[0].forward(torch.ones(3, 64), choices, torch.ones(3, 3))
+        patch.setattr(autograd, "schedule", lambda ids, *rest: sizes.append(len(ids)) or schedule(ids, *rest))
+        topk_ids = torch.tensor([[0, 1, 2], [0, 1, 2], [0, 3, 4]])
+        hosted_layers(model)[0].forward(torch.ones(3, 64), topk_ids, torch.ones(3, 3))
     return sizes
 
 
@@ -423,16 +427,16 @@ def test_ranks_must_agree_on_the_format(ranks, checkpoint):
     ranks(2).run(refuse_other_format, checkpoint())
 
 
-def refuse_full(folder, form, loader):
+def refuse_full(folder, format, loader):
     with pytest.raises(ValueError, match=r"stored as (int4|fp8), which cannot be trained.*set .* to bf16"):
-        load_and_prepare(folder, "qwen", "full", form, loader)
+        load_and_prepare(folder, "qwen", "full", format, loader)
 
 
 @pytest.mark.parametrize(
-    ("size", "method", "form", "loader"), [(2, None, "int4", load), (1, "fp8", None, ours), (2, "fp8", None, ours)]
+    ("size", "method", "format", "loader"), [(2, None, "int4", load), (1, "fp8", None, ours), (2, "fp8", None, ours)]
 )
-def test_full_fine_tuning_of_a_quantized_format_is_refused(ranks, checkpoint, size, method, form, loader):
-    ranks(size).run(refuse_full, checkpoint("qwen", method), form, loader)
+def test_full_fine_tuning_of_a_quantized_format_is_refused(ranks, checkpoint, size, method, format, loader):
+    ranks(size).run(refuse_full, checkpoint("qwen", method), format, loader)
 
 
 def test_unfreezing_quantized_experts_is_refused(checkpoint):
@@ -455,14 +459,14 @@ def test_a_job_that_cannot_fit_is_told_before_its_experts_are_read(checkpoint, m
         load_and_prepare(checkpoint(), "qwen", "full")
 
 
-@pytest.mark.parametrize(("form", "fits"), [(None, False), ("int4", True)])
-def test_a_model_that_cannot_fit_is_told_before_anything_is_read(checkpoint, monkeypatch, form, fits):
+@pytest.mark.parametrize(("format", "fits"), [(None, False), ("int4", True)])
+def test_a_model_that_cannot_fit_is_told_before_anything_is_read(checkpoint, monkeypatch, format, fits):
     sizes = {name: p.numel() for name, p in plain_model(checkpoint()).named_parameters()}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
     dense = 0 if torch.accelerator.is_available() else 4 * (sum(sizes.values()) - experts)
     monkeypatch.setattr(memory_check, "host_memory", lambda with_swap: dense + experts)
-    monkeypatch.setattr(deferring._OnRequest, "__getitem__", lambda *_: 1 / 0)
-    launched(form)
+    monkeypatch.setattr(_LazySlice, "__getitem__", lambda *_: 1 / 0)
+    launched(format)
     with heard() as said, pytest.raises(ZeroDivisionError):
         load(checkpoint())
     assert ["Even frozen" in line and "accelerate-kt estimate" in line for line in said] == [True] * (not fits)
@@ -501,26 +505,26 @@ def test_a_bad_shard_is_named_on_every_rank(ranks, checkpoint, tmp_path, damage)
     ranks(2).run(refuse_damaged, folder, f"{second.name} (is )?{damage}")
 
 
-def resume(folder, state, form, later_form, state_dict_type):
+def resume(folder, state, format, later_format, state_dict_type):
     fsdp = {"state_dict_type": state_dict_type}
-    accelerator, model, optimizer = load_and_prepare(folder, "qwen", "lora", form, fsdp=fsdp)
+    accelerator, model, optimizer = load_and_prepare(folder, "qwen", "lora", format, fsdp=fsdp)
     train_prepared(accelerator, model, optimizer, range(1))
     accelerator.save_state(state)
     losses = train_prepared(accelerator, model, optimizer, range(1, 3)).losses
     accelerator.free_memory()
-    accelerator, model, optimizer = load_and_prepare(folder, "qwen", "lora", later_form, fsdp=fsdp)
+    accelerator, model, optimizer = load_and_prepare(folder, "qwen", "lora", later_format, fsdp=fsdp)
     with heard() as said:
         accelerator.load_state(state)
     return losses, train_prepared(accelerator, model, optimizer, range(1, 3)).losses, said
 
 
 @pytest.mark.parametrize(
-    ("size", "method", "form", "layout"),
+    ("size", "method", "format", "layout"),
     [(1, "fp8", None, ""), (2, None, "int4", "FULL_STATE_DICT"), (2, "int4", None, "SHARDED_STATE_DICT")],
 )
-def test_resumes_exactly_and_exports_onto_its_base(ranks, checkpoint, tmp_path, capsys, size, method, form, layout):
+def test_resumes_exactly_and_exports_onto_its_base(ranks, checkpoint, tmp_path, capsys, size, method, format, layout):
     folder = checkpoint("qwen", method)
-    for before, after, said in ranks(size).run(resume, folder, tmp_path / "state", form, form, layout):
+    for before, after, said in ranks(size).run(resume, folder, tmp_path / "state", format, format, layout):
         assert (before, said) == (after, [])
     export(tmp_path / "state", tmp_path / "merged", "--to", "merged")
     assert "another base" in refusal(capsys, tmp_path / "state", "--base", checkpoint("qwen", method, seed=1))
@@ -541,6 +545,7 @@ def save_whole(folder, target):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_whole_model_is_saved_dequantized(ranks, checkpoint, tmp_path, size):
     ranks(size).run(save_whole, checkpoint("qwen", "fp8"), tmp_path)
+    assert not any("quantization" in file.read_text() for file in tmp_path.glob("*config.json"))
     torch.testing.assert_close(load(tmp_path).state_dict(), plain_model(checkpoint("qwen", "fp8")).state_dict())
 
 
@@ -573,5 +578,5 @@ def test_an_unchanged_script_that_loads_before_it_imports_accelerate(checkpoint,
     (tmp_path / "script.py").write_text(script)
     flags = "--use_kt", "--kt_expert_weight_format", "int4", "--num_processes", 2
     result = launch(tmp_path, *flags, "script.py", checkpoint("qwen", "fp8"))
-    assert result.stdout.count("Unread weights") == 2
+    assert result.stdout.count("LazyParameter(on disk") == 2
     assert "as int4" in result.stderr

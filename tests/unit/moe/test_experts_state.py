@@ -91,7 +91,7 @@ def layer_by_layer():
         yield patch
 
 
-def save_model_in_each_form(folder, options):
+def save_model_in_each_layout(folder, options):
     accelerator, model, _ = prepared(options)
     with layer_by_layer():
         for safe in (True, False):
@@ -102,7 +102,7 @@ def save_model_in_each_form(folder, options):
 
 @pytest.mark.parametrize("options", [{"kind": "granite", "mode": "full"}, {"kind": "qwen", "mode": "lora"}], ids=str)
 def test_save_model_gathers_a_layer_at_a_time_and_writes_upstreams_files(ranks, tmp_path, options):
-    ranks(2).run(save_model_in_each_form, tmp_path, options)
+    ranks(2).run(save_model_in_each_layout, tmp_path, options)
     model = build(**options)
     for safe, name, load in [(True, "model.safetensors", load_file), (False, "pytorch_model.bin", torch.load)]:
         expected = model.state_dict()

@@ -1,4 +1,4 @@
-"""Weights that are unread, narrowed or quantized behave as plain ones: never NaN, and no write is lost."""
+"""Weights that are on disk, downcast or quantized behave as plain ones: never NaN, and no write is lost."""
 
 import copy
 import functools
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import accelerate_kt
-from accelerate_kt.moe.weights import lazy
+from accelerate_kt.moe.parallel.sharding import owned_by
+from accelerate_kt.moe.weights import lazy, states
+from accelerate_kt.moe.weights.states import Move, State, state_of
 from accelerate_kt.moe.weights.storage import compact_storage
 from helpers.loading import launched, load, load_and_prepare, plain_model, save_checkpoint
 from helpers.training import batch, make_accelerator, whole
@@ -105,13 +107,13 @@ def first_experts(model):
 
 
 def held(checkpoint, state):
-    launched(None if state in ("unread", "narrowed") else state)
+    launched(None if state in ("on disk", "downcast") else state)
     model = load(checkpoint).requires_grad_(False)
-    return first_experts(model if state == "unread" else make_accelerator().prepare(model))
+    return first_experts(model if state == "on disk" else make_accelerator().prepare(model))
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:torch.asarray")
-@pytest.mark.parametrize("state", ["unread", "narrowed", "int8", "int4"])
+@pytest.mark.parametrize("state", ["on disk", "downcast", "int8", "int4"])
 def test_random_operations_give_what_plain_weights_give(checkpoint, state):
     originals = first_experts(plain_model(checkpoint, state if "int" in state else None).requires_grad_(False))
     originals = held(checkpoint, state), originals
@@ -143,7 +145,7 @@ def test_random_operations_give_what_plain_weights_give(checkpoint, state):
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:torch.asarray")
-@pytest.mark.parametrize("state", ["narrowed", "int4"])
+@pytest.mark.parametrize("state", ["downcast", "int4"])
 def test_no_read_changes_how_a_weight_is_held(checkpoint, state):
     experts = held(checkpoint, state)
     before = accelerate_kt.describe(experts)
@@ -154,13 +156,42 @@ def test_no_read_changes_how_a_weight_is_held(checkpoint, state):
         assert accelerate_kt.describe(experts) == before, name
     experts.load_state_dict(copy.deepcopy(experts.state_dict()))
     assert accelerate_kt.describe(experts) == before
-    assert compact_storage(experts.down_proj) not in lazy._lenders
+    assert compact_storage(experts.down_proj) not in states._lenders
 
 
-def test_slicing_every_weight_holds_one_decoded_copy_at_a_time(checkpoint):
+@pytest.mark.parametrize(
+    ("held_as", "state"), [("on disk", State.ON_DISK), ("downcast", State.DOWNCAST), ("int4", State.QUANTIZED)]
+)
+def test_a_weight_makes_only_the_moves_in_the_table(checkpoint, monkeypatch, held_as, state):
+    experts = held(checkpoint, held_as)
+    accelerate_kt.describe(experts)
+    assert state_of(experts.down_proj) is state_of(experts.gate_up_proj) is state
+    states.upcast(experts.gate_up_proj)
+    assert state_of(experts.gate_up_proj) is (state if state is State.ON_DISK else State.PLAIN)
+
+    move = Move.USE if state is State.ON_DISK else Move.EDIT
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=f"{state.value} cannot become plain"):
+        patch.setattr(move, "sources", set())
+        copy.deepcopy(experts.down_proj).add_(1)
+    view = experts.down_proj.data.numpy()
+    view += 1  # which torch does not see
+    assert state_of(experts.down_proj) is State.PLAIN
+
+
+def test_the_table_reaches_every_state_and_none_leaves_a_remote_weight():
+    assert {state for move in Move for state in move.targets} == set(State)
+    remote = owned_by(nn.Parameter(torch.empty(0, 4)), 1)
+    assert state_of(remote) is State.REMOTE
+    assert not any(State.REMOTE in move.sources for move in Move)
+    with pytest.raises(RuntimeError, match="remote cannot become plain by the move STORE"):
+        states.store(remote, torch.ones(2, 4), None)
+    assert remote.shape == (0, 4)
+
+
+def test_slicing_every_weight_holds_one_upcast_copy_at_a_time(checkpoint):
     _, model, _ = load_and_prepare(checkpoint, "qwen", "frozen", "int4")
-    contents = {weight: content for weight in model.parameters() if (content := compact_storage(weight))}
-    copies = [weight[0].any() and sum(each in lazy._lenders for each in contents.values()) for weight in contents]
+    storages = {weight: storage for weight in model.parameters() if (storage := compact_storage(weight))}
+    copies = [weight[0].any() and sum(each in states._lenders for each in storages.values()) for weight in storages]
     assert copies == [1] * 4
 
 
@@ -223,21 +254,21 @@ def after_each_write(make_model):
     return results
 
 
-def split_model(checkpoint, form):
-    model = load_and_prepare(checkpoint, "qwen", "frozen", form)[1]
+def split_model(checkpoint, format):
+    model = load_and_prepare(checkpoint, "qwen", "frozen", format)[1]
     weight, before = first_experts(model).down_proj, accelerate_kt.describe(model)
     assert weight.dtype == weight.full_tensor().dtype == torch.float32
     assert accelerate_kt.describe(model) == before
-    assert before.weight_format == (form or "bf16")
+    assert before.weight_format == (format or "bf16")
     with pytest.raises(TypeError, match="must be set to a DTensor"):
         weight.data = torch.zeros(weight.shape)
     return model
 
 
-@pytest.mark.parametrize("form", [None, "int8"])
-def test_writes_to_split_experts_are_kept_in_the_type_that_was_asked_for(ranks, checkpoint, form):
-    expected = after_each_write(functools.partial(plain_model, checkpoint, form))
-    for actual in ranks(2).run(after_each_write, functools.partial(split_model, checkpoint, form)):
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_writes_to_split_experts_are_kept_in_the_type_that_was_asked_for(ranks, checkpoint, format):
+    expected = after_each_write(functools.partial(plain_model, checkpoint, format))
+    for actual in ranks(2).run(after_each_write, functools.partial(split_model, checkpoint, format)):
         torch.testing.assert_close(actual[::5], expected[::5], rtol=1e-4, atol=1e-5)
         del actual[::5]
         torch.testing.assert_close(actual, [t for index, t in enumerate(expected) if index % 5], rtol=1e-6, atol=0)

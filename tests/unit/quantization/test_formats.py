@@ -1,4 +1,4 @@
-"""Each decoder against its publisher's own code."""
+"""Each format's dequantization against its publisher's own code."""
 
 import math
 
@@ -19,10 +19,10 @@ def sizes(seed, count):
     return torch.randint(1, 6, (count,)).tolist()
 
 
-def decoded(settings, *stored):
-    kind = format_of(settings)
-    result = kind.matrices(*stored).decoded(torch.bfloat16)
-    assert (result.shape, result.dtype) == (tuple(kind.shape(stored[0].shape)), torch.bfloat16)
+def dequantized(settings, *stored):
+    format = format_of(settings)
+    result = format.view(*stored).decoded(torch.bfloat16)
+    assert (result.shape, result.dtype) == (tuple(format.shape(stored[0].shape)), torch.bfloat16)
     return result
 
 
@@ -35,9 +35,9 @@ def test_block_fp8_matches_transformers(seed, scale_type):
     scales = torch.rand(*stack, down, across).to(scale_type)
     wanted = Fp8Dequantize(None)._dequantize_one(weight, scales, torch.bfloat16)
     settings = fp8_settings(4 * height, 4 * width)
-    assert torch.equal(decoded(settings, weight, scales), wanted)
+    assert torch.equal(dequantized(settings, weight, scales), wanted)
     # Blocks at the edge may be partial.
-    assert torch.equal(decoded(settings, weight[..., :-3, :-1], scales), wanted[..., :-3, :-1])
+    assert torch.equal(dequantized(settings, weight[..., :-3, :-1], scales), wanted[..., :-3, :-1])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -45,7 +45,9 @@ def test_mxfp4_matches_transformers(seed):
     experts, outputs, groups = sizes(seed, 3)
     blocks = torch.randint(256, (experts, 7 * outputs, groups, 16), dtype=torch.uint8)
     scales = torch.randint(100, 150, blocks.shape[:-1], dtype=torch.uint8)
-    assert torch.equal(decoded({"quant_method": "mxfp4"}, blocks, scales), convert_moe_packed_tensors(blocks, scales))
+    assert torch.equal(
+        dequantized({"quant_method": "mxfp4"}, blocks, scales), convert_moe_packed_tensors(blocks, scales)
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -55,7 +57,7 @@ def test_int4_matches_compressed_tensors(seed, group_size):
     stored = to_int4(torch.randn(3 * rows, 32 * groups).bfloat16(), group_size)
     wanted = PackedQuantizationCompressor.decompress(stored, int4_scheme(group_size))["weight"]
     parts = (stored[f"weight_{part}"] for part in ("packed", "scale", "shape"))
-    assert torch.equal(decoded(int4_settings(group_size), *parts), wanted)
+    assert torch.equal(dequantized(int4_settings(group_size), *parts), wanted)
 
 
 @pytest.mark.parametrize(
@@ -81,4 +83,4 @@ def test_scales_that_do_not_fit_are_refused():
     weight = torch.zeros(8, 12).to(torch.float8_e4m3fn)
     for scales in (torch.ones(2, 2), torch.ones(2, math.ceil(12 / 4), dtype=torch.uint8)):
         with pytest.raises(ValueError, match="its scales"):
-            format_of(fp8_settings(4, 4)).matrices(weight, scales)
+            format_of(fp8_settings(4, 4)).view(weight, scales)

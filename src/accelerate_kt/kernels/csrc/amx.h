@@ -4,13 +4,14 @@
 
 // Without AMX these are named, and never called.
 void gather_tiles(const Stack &inputs, int64_t top, int64_t count, int64_t deepest, int32_t *tiles);
-void turn_into_tiles(const int32_t *panels, int64_t words, int64_t count, int32_t *tiles);
-void multiply_tiles(const int32_t *left, int64_t rows, int64_t words, int64_t columns, bool adds, Room &room, Ahead = {});
+void transpose_to_tiles(const int32_t *panels, int64_t words, int64_t count, int32_t *tiles);
+void multiply_tiles(const int32_t *left, int64_t rows, int64_t words, int64_t columns, bool adds, Scratch &scratch,
+                    Prefetch = {});
 
 #ifdef __AMX_BF16__
 constexpr int64_t TILE_WORDS = 16 * 16;
 
-// `count` rows from `top`, as [blocks of `deepest` columns][16 rows][16 words][a tile].
+// Copies `count` rows from `top`, as [blocks of `deepest` columns][16 rows][16 words][a tile].
 void gather_tiles(const Stack &inputs, int64_t top, int64_t count, int64_t deepest, int32_t *tiles) {
   const int64_t height = round_up(count, 16);
   for (int64_t row = 0; row < count; row++) {
@@ -27,12 +28,13 @@ void gather_tiles(const Stack &inputs, int64_t top, int64_t count, int64_t deepe
 }
 
 // The `count` columns of some panels become the rows of tiles.
-void turn_into_tiles(const int32_t *panels, int64_t words, int64_t count, int32_t *tiles) {
+void transpose_to_tiles(const int32_t *panels, int64_t words, int64_t count, int32_t *tiles) {
   for (int64_t column = 0; column < count; column += 16)
     for (int64_t word = 0; word < words; word += 16, tiles += TILE_WORDS) {
       Words square[16];
 #pragma GCC unroll 16
-      for (int i = 0; i < 16; i++) square[i] = load<Words>(panels + (column / 32 * words + word + i) * 32 + column % 32);
+      for (int i = 0; i < 16; i++)
+        square[i] = load<Words>(panels + (column / 32 * words + word + i) * 32 + column % 32);
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < 16; i++) store(tiles + 16 * i, square[i]);
@@ -42,16 +44,17 @@ void turn_into_tiles(const int32_t *panels, int64_t words, int64_t count, int32_
 // Tiles 0 to 3 hold sums, 4 and 5 rows, and 6 and 7 the panel. Rows are streamed past the cache that keeps the panel.
 template <bool IS_TALL, bool IS_WIDE>
 void multiply_square(const int32_t *left, const int32_t *panel, int64_t words, float *sums, int64_t stride, bool adds,
-                     Ahead &ahead, int64_t lines) {
+                     Prefetch &ahead, int64_t lines) {
 #define EACH_SUM(DO)                                    \
   DO(0, sums);                                          \
   if constexpr (IS_WIDE) DO(1, sums + 16);              \
   if constexpr (IS_TALL) DO(2, sums + 16 * stride);     \
   if constexpr (IS_TALL && IS_WIDE) DO(3, sums + 16 * stride + 16)
-#define START(tile, place) do { if (adds) _tile_stream_loadd(tile, place, 4 * stride); else _tile_zero(tile); } while (0)
+#define START(tile, place) \
+  do { if (adds) _tile_stream_loadd(tile, place, 4 * stride); else _tile_zero(tile); } while (0)
 #define FINISH(tile, place) _tile_stored(tile, place, 4 * stride)
   EACH_SUM(START);
-  Ahead next = ahead;
+  Prefetch next = ahead;
   for (int64_t word = 0; word < words; word += 16, left += TILE_WORDS, panel += 2 * TILE_WORDS) {
     _tile_stream_loadd(4, left, 64);
     _tile_loadd(6, panel, 128);
@@ -67,9 +70,10 @@ void multiply_square(const int32_t *left, const int32_t *panel, int64_t words, f
   EACH_SUM(FINISH);
 }
 
-// The tiles at `left`, times the panels in `room.right`, into `room.sums`. Sums past the last row mean nothing.
-void multiply_tiles(const int32_t *left, int64_t rows, int64_t words, int64_t columns, bool adds, Room &room,
-                    Ahead ahead) {
+// Multiplies the tiles at `left` by the panels in `scratch.right`, into `scratch.sums`.
+// Sums past the last row mean nothing.
+void multiply_tiles(const int32_t *left, int64_t rows, int64_t words, int64_t columns, bool adds, Scratch &scratch,
+                    Prefetch ahead) {
   static constexpr struct {
     uint8_t palette[16] = {1};
     uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
@@ -77,14 +81,15 @@ void multiply_tiles(const int32_t *left, int64_t rows, int64_t words, int64_t co
   } shapes;
   static constexpr decltype(&multiply_square<0, 0>) squares[2][2] = {{multiply_square<0, 0>, multiply_square<0, 1>},
                                                                      {multiply_square<1, 0>, multiply_square<1, 1>}};
-  // oneDNN shapes the same tiles in its own way. GCC's tile functions do not say which memory they read, hence the clobber.
+  // oneDNN shapes the same tiles in its own way.
+  // GCC's tile functions do not say which memory they read, hence the clobber.
   asm volatile("ldtilecfg %0" : : "m"(shapes) : "memory");
   const int64_t stride = round_up(columns, 32);
   const int64_t lines = ceil_div(ahead.rows * ahead.lines, stride / 32 * ceil_div(rows, 32) * words / 16);
   for (int64_t column = 0; column < columns; column += 32)
     for (int64_t row = 0; row < rows; row += 32)
-      squares[rows - row > 16][columns - column > 16](left + row * words, room.right + column * words, words,
-                                                      room.sums + row * stride + column, stride, adds, ahead, lines);
+      squares[rows - row > 16][columns - column > 16](left + row * words, scratch.right + column * words, words,
+                                                      scratch.sums + row * stride + column, stride, adds, ahead, lines);
   asm volatile("tilerelease" : : : "memory");
 }
 #endif

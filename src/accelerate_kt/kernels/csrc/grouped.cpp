@@ -1,4 +1,4 @@
-// Products for many experts in one call. Weights are decoded a cache-sized block at a time, and every thread takes
+// Grouped GEMM: all experts in one call. Weights are dequantized a cache-sized block at a time, and every thread takes
 // blocks of any expert. One thread sums each result, in a fixed order, so the number of threads never changes it.
 #include <omp.h>
 
@@ -17,7 +17,8 @@ struct Term {
   int64_t sums_rows;
 };
 
-// In the inputs' type. With `order` it is in fp32, and row `i`, times any `scales[i]`, is added to its row `order[i]`.
+// The output, in the inputs' type.
+// With `order` it is in fp32, and row `i`, times any `scales[i]`, is added to its row `order[i]`.
 struct Result {
   void *values;
   int64_t columns;
@@ -25,13 +26,14 @@ struct Result {
   const float *scales;
 };
 
+// A block of the result, which one thread computes: `rows` from `top`, and `columns` from `first`.
 struct Task {
   int64_t group, top, rows, first, columns;
 };
 
-template <class T, class To> void write(const Task &task, const Room &room, To *corner, int64_t stride) {
+template <class T, class To> void write(const Task &task, const Scratch &scratch, To *corner, int64_t stride) {
   for (int64_t row = 0; row < task.rows; row++) {
-    const float *sums = room.sums + row * round_up(task.columns, PANEL<T>);
+    const float *sums = scratch.sums + row * round_up(task.columns, PANEL<T>);
     To *to = corner + row * stride, rest[LANES];
     int64_t column = 0;
     for (; column + LANES <= task.columns; column += LANES) put(to + column, load<Floats>(sums + column));
@@ -41,10 +43,12 @@ template <class T, class To> void write(const Task &task, const Room &room, To *
   }
 }
 
-template <class T> void add_to_rows(const Task &task, const Room &room, const Result &result) {
-  auto place = [&](int64_t row) { return (float *)result.values + result.order[task.top + row] * result.columns + task.first; };
+template <class T> void add_to_rows(const Task &task, const Scratch &scratch, const Result &result) {
+  auto place = [&](int64_t row) {
+    return (float *)result.values + result.order[task.top + row] * result.columns + task.first;
+  };
   for (int64_t row = 0; row < task.rows; row++) {
-    const float *sums = room.sums + row * round_up(task.columns, PANEL<T>);
+    const float *sums = scratch.sums + row * round_up(task.columns, PANEL<T>);
     const float scale = result.scales ? result.scales[task.top + row] : 1;
     float *to = place(row), *soon = place(std::min(row + AHEAD, task.rows - 1));
     int64_t column = 0;
@@ -56,25 +60,25 @@ template <class T> void add_to_rows(const Task &task, const Room &room, const Re
   }
 }
 
-// `work` gets a task, and the one that the same thread will do after it, if any.
-template <class Work> void run(const std::vector<Task> &tasks, Room *rooms, int64_t threads, Work work) {
+// Shares the tasks among the threads. `work` gets a task, and the one that the same thread will do after it, if any.
+template <class Work> void run(const std::vector<Task> &tasks, Scratch *scratches, int64_t threads, Work work) {
   std::atomic<size_t> taken{0};
 #pragma omp parallel num_threads(threads) if (tasks.size() > 1)
   for (size_t index = taken++, next; index < tasks.size(); index = next) {
     const bool looks_ahead = index + 2 * threads < tasks.size();  // not near the end, where others would sit idle
     if (looks_ahead) next = taken++;
-    work(tasks[index], looks_ahead && next < tasks.size() ? &tasks[next] : nullptr, rooms[omp_get_thread_num()]);
+    work(tasks[index], looks_ahead && next < tasks.size() ? &tasks[next] : nullptr, scratches[omp_get_thread_num()]);
     if (!looks_ahead) next = taken++;
   }
 }
 
-// Narrower blocks when there are too few to keep every thread busy.
+// The columns of a task: fewer, when there are too few tasks to keep every thread busy.
 inline int64_t block_width(int64_t widest, int64_t columns, int64_t blocks_of_rows, int64_t threads) {
   while (widest > 64 && blocks_of_rows * ceil_div(columns, widest) < 4 * threads) widest /= 2;
   return widest;
 }
 
-// Blocks of at most `tallest` rows, of even heights.
+// Cuts one expert's rows into tasks of at most `tallest` rows, of even heights.
 inline void add_tasks(std::vector<Task> &tasks, int64_t group, int64_t top, int64_t end, int64_t tallest,
                       int64_t columns, int64_t width) {
   const int64_t height = ceil_div(end - top, std::max<int64_t>(ceil_div(end - top, tallest), 1));
@@ -84,30 +88,32 @@ inline void add_tasks(std::vector<Task> &tasks, int64_t group, int64_t top, int6
 }
 
 template <class T>
-void multiply(const Term *terms, int64_t term_count, const int64_t *experts, const int64_t *starts, int64_t groups,
-              const Result &result, Room *rooms, int64_t threads) {
+void gemm(const Term *terms, int64_t term_count, const int64_t *experts, const int64_t *starts, int64_t groups,
+          const Result &result, Scratch *scratches, int64_t threads) {
   constexpr int PAIR = 4 / sizeof(T);
-  const int64_t widest = terms[0].sums_rows || ON_AMX<T> ? WIDEST : BLOCK_WORDS / DEEPEST, deepest = BLOCK_WORDS / widest * PAIR;
+  const int64_t widest = terms[0].sums_rows || ON_AMX<T> ? WIDEST : BLOCK_WORDS / DEEPEST;
+  const int64_t deepest = BLOCK_WORDS / widest * PAIR;
   const int64_t columns = result.columns, width = block_width(widest, columns, groups, threads);
   int64_t tallest = columns <= LANES ? TALLEST / 4 : TALLEST, row_words = 0;
   for (int64_t term = 0; term < term_count; term++) row_words += words_of<T>(terms[term].inputs.columns);
   if (ON_AMX<T>) tallest = std::min(tallest, LEFT_WORDS / row_words / 16 * 16);  // a task's rows are gathered whole
-  for (int64_t thread = 0; thread < threads; thread++) rooms[thread].left_top = -1;
+  for (int64_t thread = 0; thread < threads; thread++) scratches[thread].left_top = -1;
   std::vector<Task> tasks;
   for (int64_t group = 0; group < groups; group++)
     add_tasks(tasks, group, starts[group], starts[group + 1], tallest, columns, width);
   std::vector<std::atomic<int64_t>> added(ceil_div(columns, width));  // rows, in each block of columns
 
   auto block_at = [&](const Task *task, int64_t done) {
-    if (!task) return Ahead();
+    if (!task) return Prefetch();
     const Stack &stack = terms[0].stack;
     const int64_t expert = experts[task->group];
-    if (terms[0].sums_rows) return Ahead(stack, expert, done, std::min(deepest, stack.rows - done), task->first, task->columns);
-    return Ahead(stack, expert, task->first, task->columns, done, std::min(deepest, stack.columns - done));
+    if (terms[0].sums_rows)
+      return Prefetch(stack, expert, done, std::min(deepest, stack.rows - done), task->first, task->columns);
+    return Prefetch(stack, expert, task->first, task->columns, done, std::min(deepest, stack.columns - done));
   };
-  run(tasks, rooms, threads, [&](const Task &task, const Task *next, Room &room) {
-    int32_t *tiles = room.left;
-    const bool has_rows = std::exchange(room.left_top, task.top) == task.top;
+  run(tasks, scratches, threads, [&](const Task &task, const Task *next, Scratch &scratch) {
+    int32_t *tiles = scratch.left;
+    const bool has_rows = std::exchange(scratch.left_top, task.top) == task.top;
     for (const Term *term = terms; term < terms + term_count; term++) {
       const int64_t total = term->inputs.columns;
       if constexpr (ON_AMX<T>)
@@ -115,56 +121,60 @@ void multiply(const Term *terms, int64_t term_count, const int64_t *experts, con
       for (int64_t done = 0; done < total; done += deepest) {
         const int64_t depth = std::min(deepest, total - done), words = words_of<T>(depth);
         auto pack = term->sums_rows ? pack_rows<T> : pack_columns<T>;
-        pack(term->stack, experts[task.group], done, depth, task.first, task.columns, room.right, room);
+        pack(term->stack, experts[task.group], done, depth, task.first, task.columns, scratch.right, scratch);
         auto left_row = [&](int64_t row) { return (const int32_t *)term->inputs.at(0, task.top + row, done); };
-        Ahead ahead = term > terms ? Ahead() : done + depth < total ? block_at(&task, done + depth) : block_at(next, 0);
+        Prefetch ahead =
+            term > terms ? Prefetch() : done + depth < total ? block_at(&task, done + depth) : block_at(next, 0);
         if constexpr (ON_AMX<T>) {
-          multiply_tiles(tiles, task.rows, words, task.columns, done || term > terms, room, ahead);
+          multiply_tiles(tiles, task.rows, words, task.columns, done || term > terms, scratch, ahead);
           tiles += round_up(task.rows, 16) * words;
         } else {
-          multiply_block<T>(left_row, 1, task.rows, words, task.columns, done || term > terms, room, ahead);
+          multiply_block<T>(left_row, 1, task.rows, words, task.columns, done || term > terms, scratch, ahead);
         }
       }
     }
-    if (!result.order) return write<T>(task, room, (T *)result.values + task.top * columns + task.first, columns);
+    if (!result.order) return write<T>(task, scratch, (T *)result.values + task.top * columns + task.first, columns);
     // Several experts add to one row. They take turns, in their own order.
     std::atomic<int64_t> &turn = added[task.first / width];
     while (turn.load(std::memory_order_acquire) != task.top) std::this_thread::yield();
-    add_to_rows<T>(task, room, result);
+    add_to_rows<T>(task, scratch, result);
     turn.store(task.top + task.rows, std::memory_order_release);
   });
 }
 
 template <class T>
-void outer(Stack left, Stack right, const int64_t *experts, const int64_t *starts, int64_t groups, float *result,
-           Room *rooms, int64_t threads) {
+void wgrad(Stack left, Stack right, const int64_t *experts, const int64_t *starts, int64_t groups, float *result,
+           Scratch *scratches, int64_t threads) {
   constexpr int64_t PAIR = 4 / sizeof(T), deepest = BLOCK_WORDS / WIDEST * PAIR;
   const int64_t width = block_width(WIDEST, right.columns, groups * ceil_div(left.columns, WIDEST), threads);
   std::vector<Task> tasks;
-  for (int64_t group = 0; group < groups; group++) add_tasks(tasks, group, 0, left.columns, WIDEST, right.columns, width);
-  run(tasks, rooms, threads, [&](const Task &task, const Task *, Room &room) {
+  for (int64_t group = 0; group < groups; group++)
+    add_tasks(tasks, group, 0, left.columns, WIDEST, right.columns, width);
+  run(tasks, scratches, threads, [&](const Task &task, const Task *, Scratch &scratch) {
     Stack a = left, b = right;
     const int64_t start = starts[task.group], end = a.rows = b.rows = starts[task.group + 1];
     for (int64_t done = start; done < end; done += deepest) {
       const int64_t depth = std::min(deepest, end - done), words = words_of<T>(depth);
-      pack_rows<T>(a, 0, done, depth, task.top, task.rows, ON_AMX<T> ? room.right : room.left, room);
-      if constexpr (ON_AMX<T>) turn_into_tiles(room.right, words, task.rows, room.left);
-      pack_rows<T>(b, 0, done, depth, task.first, task.columns, room.right, room);
-      auto left_row = [&](int64_t row) { return room.left + row / PANEL<T> * words * PANEL<T> + row % PANEL<T>; };
-      if constexpr (ON_AMX<T>) multiply_tiles(room.left, task.rows, words, task.columns, done > start, room);
-      else multiply_block<T>(left_row, PANEL<T>, task.rows, words, task.columns, done > start, room);
+      pack_rows<T>(a, 0, done, depth, task.top, task.rows, ON_AMX<T> ? scratch.right : scratch.left, scratch);
+      if constexpr (ON_AMX<T>) transpose_to_tiles(scratch.right, words, task.rows, scratch.left);
+      pack_rows<T>(b, 0, done, depth, task.first, task.columns, scratch.right, scratch);
+      auto left_row = [&](int64_t row) { return scratch.left + row / PANEL<T> * words * PANEL<T> + row % PANEL<T>; };
+      if constexpr (ON_AMX<T>) multiply_tiles(scratch.left, task.rows, words, task.columns, done > start, scratch);
+      else multiply_block<T>(left_row, PANEL<T>, task.rows, words, task.columns, done > start, scratch);
     }
-    write<T>(task, room, result + (experts[task.group] * a.columns + task.top) * b.columns + task.first, b.columns);
+    write<T>(task, scratch, result + (experts[task.group] * a.columns + task.top) * b.columns + task.first, b.columns);
   });
 }
 
-template <class T> void decode(const Stack &stack, int64_t expert, T *result, Room *rooms, int64_t threads) {
+template <class T>
+void dequantize_matrix(const Stack &stack, int64_t expert, T *result, Scratch *scratches, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (stack.rows * stack.columns > 1 << 15)
   for (int64_t row = 0; row < stack.rows; row++)
     for (int64_t first = 0; first < stack.columns; first += DEEPEST) {
       const int64_t count = std::min(DEEPEST, stack.columns - first), padded = round_up(count, LANES);
-      T *to = result + row * stack.columns + first, *room = count == padded ? to : (T *)rooms[omp_get_thread_num()].rows;
-      if (const T *values = read_row(stack, expert, row, first, count, padded, room); values != to)
+      T *to = result + row * stack.columns + first;
+      T *buffer = count == padded ? to : (T *)scratches[omp_get_thread_num()].rows;
+      if (const T *values = read_row(stack, expert, row, first, count, padded, buffer); values != to)
         memcpy(to, values, count * sizeof(T));
     }
 }
@@ -177,34 +187,38 @@ template <class T> void decode(const Stack &stack, int64_t expert, T *result, Ro
 
 // Rows `starts[g]` to `starts[g + 1]` belong to `experts[g]`. Sums are in fp32.
 extern "C" {
-int64_t room_size() { return sizeof(Room); }
+int64_t scratch_size() { return sizeof(Scratch); }
 
-void grouped_multiply(int64_t is_bf16, const Term *terms, int64_t term_count, const int64_t *experts,
-                      const int64_t *starts, int64_t groups, const Result *result, Room *rooms, int64_t threads) {
-#define MULTIPLY(T) multiply<T>(terms, term_count, experts, starts, groups, *result, rooms, threads)
-  IN_TYPE(MULTIPLY);
+void grouped_gemm(int64_t is_bf16, const Term *terms, int64_t term_count, const int64_t *experts, const int64_t *starts,
+                  int64_t groups, const Result *result, Scratch *scratches, int64_t threads) {
+#define GEMM(T) gemm<T>(terms, term_count, experts, starts, groups, *result, scratches, threads)
+  IN_TYPE(GEMM);
 }
 
 // `result[expert] = left[its rows].T @ right[its rows]`
-void grouped_outer(int64_t is_bf16, const Stack *left, const Stack *right, const int64_t *experts,
-                   const int64_t *starts, int64_t groups, float *result, Room *rooms, int64_t threads) {
-#define OUTER(T) outer<T>(*left, *right, experts, starts, groups, result, rooms, threads)
-  IN_TYPE(OUTER);
+void grouped_wgrad(int64_t is_bf16, const Stack *left, const Stack *right, const int64_t *experts,
+                   const int64_t *starts, int64_t groups, float *result, Scratch *scratches, int64_t threads) {
+#define WGRAD(T) wgrad<T>(*left, *right, experts, starts, groups, result, scratches, threads)
+  IN_TYPE(WGRAD);
 }
 
-void decode_matrix(int64_t is_bf16, const Stack *stack, int64_t expert, void *result, Room *rooms, int64_t threads) {
-#define DECODE(T) decode<T>(*stack, expert, (T *)result, rooms, threads)
-  IN_TYPE(DECODE);
+void dequantize(int64_t is_bf16, const Stack *stack, int64_t expert, void *result, Scratch *scratches,
+                int64_t threads) {
+#define DEQUANTIZE(T) dequantize_matrix<T>(*stack, expert, (T *)result, scratches, threads)
+  IN_TYPE(DEQUANTIZE);
 }
 
-void gate_rows(int64_t is_bf16, const void *raised, void *result, int64_t rows, int64_t width, Room *, int64_t threads) {
-#define SWIGLU(T) swiglu((const T *)raised, (T *)result, rows, width, threads)
+void swiglu(int64_t is_bf16, const void *gate_up, void *result, int64_t rows, int64_t width, Scratch *,
+            int64_t threads) {
+#define SWIGLU(T) swiglu_rows((const T *)gate_up, (T *)result, rows, width, threads)
   IN_TYPE(SWIGLU);
 }
 
-void gate_rows_backward(int64_t is_bf16, const void *raised, const float *scales, const void *grad, void *grad_raised,
-                        float *grad_scales, int64_t rows, int64_t width, Room *, int64_t threads) {
-#define BACKWARD(T) swiglu_backward((const T *)raised, scales, (const T *)grad, (T *)grad_raised, grad_scales, rows, width, threads)
+void swiglu_backward(int64_t is_bf16, const void *gate_up, const float *scales, const void *grad, void *grad_gate_up,
+                     float *grad_scales, int64_t rows, int64_t width, Scratch *, int64_t threads) {
+#define BACKWARD(T) \
+  swiglu_rows_backward((const T *)gate_up, scales, (const T *)grad, (T *)grad_gate_up, grad_scales, rows, width, \
+                       threads)
   IN_TYPE(BACKWARD);
 }
 }

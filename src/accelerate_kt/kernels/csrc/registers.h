@@ -7,12 +7,12 @@ constexpr int TILE_ROWS = 6;
 struct Tile {
   const int32_t *left[TILE_ROWS], *panel;
   int64_t word_stride, words;
-  float *sums;  // with room for whole vectors
+  float *sums;  // padded to whole vectors
   int64_t stride;
   bool adds;
 };
 
-template <class T, int ROWS, int VECTORS> void multiply_tile(const Tile &given, Ahead &ahead) {
+template <class T, int ROWS, int VECTORS> void multiply_tile(const Tile &given, Prefetch &ahead) {
   const Tile tile = given;
   Floats sums[ROWS][VECTORS] = {};
   const int32_t *panel = tile.panel, *end = panel + tile.words * PANEL<T>;
@@ -27,7 +27,7 @@ template <class T, int ROWS, int VECTORS> void multiply_tile(const Tile &given, 
     }
     offset += tile.word_stride, panel += PANEL<T>;
   };
-  Ahead next = ahead;
+  Prefetch next = ahead;
   while (panel < end && next.rows) {
     next.fetch_line();
     add_word();
@@ -43,13 +43,13 @@ template <class T, int ROWS, int VECTORS> void multiply_tile(const Tile &given, 
     }
 }
 
-// The rows that `left_row` points to, times the panels in `room.right`, into `room.sums`.
+// Multiplies the rows that `left_row` points to by the panels in `scratch.right`, into `scratch.sums`.
 template <class T, class LeftRow>
 void multiply_block(LeftRow left_row, int64_t word_stride, int64_t rows, int64_t words, int64_t columns, bool adds,
-                    Room &room, Ahead ahead = {}) {
+                    Scratch &scratch, Prefetch ahead = {}) {
 #define TILES(V) {multiply_tile<T, 1, V>, multiply_tile<T, 2, V>, multiply_tile<T, 3, V>, \
                   multiply_tile<T, 4, V>, multiply_tile<T, 5, V>, multiply_tile<T, 6, V>}
-  static constexpr void (*tiles[2][TILE_ROWS])(const Tile &, Ahead &) = {TILES(1), TILES(TILE_VECTORS)};
+  static constexpr void (*tiles[2][TILE_ROWS])(const Tile &, Prefetch &) = {TILES(1), TILES(TILE_VECTORS)};
   Tile tile = {{}, nullptr, word_stride, words, nullptr, round_up(columns, PANEL<T>), adds};
   for (int64_t row = 0, height; row < rows; row += height) {
     const int64_t rest = rows - row;
@@ -59,7 +59,7 @@ void multiply_block(LeftRow left_row, int64_t word_stride, int64_t rows, int64_t
       for (int64_t word = 0; word < std::min<int64_t>(words, 64); word += 16)  // the CPU takes it from there
         __builtin_prefetch(left_row(row + i) + word, 0, 2);
     for (int64_t column = 0; column < columns; column += PANEL<T>) {
-      tile.panel = room.right + column * words, tile.sums = room.sums + row * tile.stride + column;
+      tile.panel = scratch.right + column * words, tile.sums = scratch.sums + row * tile.stride + column;
       tiles[columns > LANES][height - 1](tile, ahead);
     }
   }

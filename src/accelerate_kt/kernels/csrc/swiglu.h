@@ -1,8 +1,8 @@
-// `silu(gate) * value` and its gradient, each in one pass. A row holds its gates, then its values.
+// `silu(gate) * up` and its gradient, each in one pass. A row of `gate_up` holds `gate`, then `up`.
 #pragma once
-#include "decode.h"
+#include "dequantize.h"
 
-// Within 3e-7 of its value: 2 to the nearest whole power, times a Taylor series for the rest.
+// The sigmoid, within 3e-7 of its value: 2 to the nearest whole power, times a Taylor series for the rest.
 inline Floats sigmoid(Floats x) {
   x = x < -87 ? Floats{} + 87 : x > 87 ? Floats{} - 87 : -x;
   const Floats shifted = x * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
@@ -13,32 +13,32 @@ inline Floats sigmoid(Floats x) {
   return 1 / (1 + (Floats)((Bits)series + ((Bits)shifted << 23)));
 }
 
-template <class T> Floats read(const T *from) { return numbers<sizeof(T) == 4 ? FP32 : BF16>((const char *)from); }
+template <class T> Floats read(const T *from) { return unpack<sizeof(T) == 4 ? FP32 : BF16>((const char *)from); }
 
 // `width` is a multiple of LANES.
-template <class T> void swiglu(const T *raised, T *result, int64_t rows, int64_t width, int64_t threads) {
+template <class T> void swiglu_rows(const T *gate_up, T *result, int64_t rows, int64_t width, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
   for (int64_t row = 0; row < rows; row++)
-    for (int64_t narrow = row * width, wide = 2 * narrow; narrow < (row + 1) * width; narrow += LANES, wide += LANES) {
-      const Floats gate = read(raised + wide);
-      put(result + narrow, gate * sigmoid(gate) * read(raised + wide + width));
+    for (int64_t out = row * width, in = 2 * out; out < (row + 1) * width; out += LANES, in += LANES) {
+      const Floats gate = read(gate_up + in);
+      put(result + out, gate * sigmoid(gate) * read(gate_up + in + width));
     }
 }
 
 // `grad` is that of the result times each row's scale.
 template <class T>
-void swiglu_backward(const T *raised, const float *scales, const T *grad, T *grad_raised, float *grad_scales,
-                     int64_t rows, int64_t width, int64_t threads) {
+void swiglu_rows_backward(const T *gate_up, const float *scales, const T *grad, T *grad_gate_up, float *grad_scales,
+                          int64_t rows, int64_t width, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
   for (int64_t row = 0; row < rows; row++) {
     Floats sums = {};
     const float scale = scales[row];
-    for (int64_t narrow = row * width, wide = 2 * narrow; narrow < (row + 1) * width; narrow += LANES, wide += LANES) {
-      const Floats gate = read(raised + wide), value = read(raised + wide + width), open = sigmoid(gate);
-      const Floats opened = read(grad + narrow) * open, passed = opened * scale;
-      sums += opened * gate * value;
-      put(grad_raised + wide, passed * value * (1 + gate * (1 - open)));
-      put(grad_raised + wide + width, passed * gate);
+    for (int64_t out = row * width, in = 2 * out; out < (row + 1) * width; out += LANES, in += LANES) {
+      const Floats gate = read(gate_up + in), up = read(gate_up + in + width), open = sigmoid(gate);
+      const Floats opened = read(grad + out) * open, passed = opened * scale;
+      sums += opened * gate * up;
+      put(grad_gate_up + in, passed * up * (1 + gate * (1 - open)));
+      put(grad_gate_up + in + width, passed * gate);
     }
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += sums[lane];

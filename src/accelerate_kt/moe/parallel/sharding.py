@@ -1,12 +1,12 @@
-"""Tensors that are spread over ranks.
+"""Scattering tensors from rank 0, and gathering them there, however they are sharded.
 
-A stacked expert parameter, like a dense one under FSDP2, is a DTensor. A parameter of one listed expert is a plain
-tensor on the rank that owns the expert, and an empty one on the others. Anything else is whole on every rank.
+A parameter of grouped experts, like a dense one under FSDP2, is a DTensor. A parameter of one `ModuleList` expert is a
+plain tensor on the rank that owns the expert, and an empty one on the others. Anything else is whole on every rank.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,32 +14,38 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup, Ranks
-from accelerate_kt.moe.weights.storage import as_shard, dequantized
+from accelerate_kt.moe.weights.lazy import as_shard
+from accelerate_kt.moe.weights.storage import dequantized, like_shard
+from accelerate_kt.utils.record import record_of, update_record
 
-_OWNER = "_kt_owner"
+Key = TypeVar("Key")
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a DTensor, and any other tensor itself."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def owner_of(parameter: Tensor | None) -> int | None:
-    return getattr(parameter, _OWNER, None)
+def owner_of(parameter: object) -> int | None:
+    """Return the rank that holds a parameter of a `ModuleList` expert, and None for anything else."""
+    return record_of(parameter).get("owner") if isinstance(parameter, Tensor) else None
+
+
+def owned_by(parameter: nn.Parameter, owner: int | None) -> nn.Parameter:
+    """Record a parameter's owner, if it has one, and return the parameter."""
+    if owner is not None:
+        update_record(parameter, owner=owner)
+    return parameter
 
 
 def split_parameter(parameter: nn.Parameter, owner: int | None, ranks: ExpertParallelGroup) -> nn.Parameter:
-    """Rank 0's values, cut along the first dimension or else given whole to `owner`. Collective."""
+    """Scatter rank 0's values into a new parameter: whole to `owner`, or cut along dim 0. All ranks must call it."""
     if owner is None:
         parts = ranks.parts(len(parameter))
         values = _send_rows(parameter.detach(), parts, ranks)
         return nn.Parameter(as_shard(values, parameter.shape, ranks), parameter.requires_grad)
     parts = [range(len(parameter) if rank == owner else 0) for rank in range(ranks.size)]
     return owned_by(nn.Parameter(_send_rows(parameter.detach(), parts, ranks), parameter.requires_grad), owner)
-
-
-def owned_by(parameter: nn.Parameter, owner: int | None) -> nn.Parameter:
-    setattr(parameter, _OWNER, owner)
-    return parameter
 
 
 def _send_rows(whole: Tensor, parts: list[range], ranks: ExpertParallelGroup) -> Tensor:
@@ -55,7 +61,7 @@ def _send_rows(whole: Tensor, parts: list[range], ranks: ExpertParallelGroup) ->
 
 
 def fill_from_main(target: Tensor, whole: Tensor | None, owner: int | None, ranks: Ranks) -> None:
-    """Copy this rank's part of rank 0's `whole` into `target`. Collective."""
+    """Copy this rank's part of rank 0's `whole` into `target`. All ranks must call it."""
     if owner is not None:
         _fill_owned(target, whole, owner, ranks)
         return
@@ -80,20 +86,10 @@ def _fill_owned(target: Tensor, whole: Tensor | None, owner: int, ranks: Ranks) 
         dist.recv(target, 0, group=ranks.group)
 
 
-def _gathered(tensor: DTensor) -> Tensor:
-    if tensor.itemsize > 1:
-        return tensor.full_tensor()
-    as_bytes = tensor.to_local().view(torch.uint8)  # gloo cannot send FP8
-    layout: dict[str, Any] = {"shape": tensor.shape, "stride": tensor.stride()}
-    return (
-        DTensor.from_local(as_bytes, tensor.device_mesh, tensor.placements, **layout).full_tensor().view(tensor.dtype)
-    )
+def each_on_main(held: Mapping[Key, Any], ranks: Ranks) -> Iterator[tuple[list[Key], Any]]:
+    """Gather the values one at a time, and yield each on rank 0: whole, on the CPU, and with all of its keys.
 
-
-def each_on_main(held: Mapping[Any, Any], ranks: Ranks) -> Iterator[tuple[list[Any], Any]]:
-    """On rank 0, each whole value in turn, on the CPU and with all its keys. Every rank must run through to the end.
-
-    An entry that rank 0 lacks comes from the rank that has it.
+    Every rank must exhaust the iterator. An entry that rank 0 lacks comes from the rank that has it.
     """
     keys_by_value = defaultdict(list)
     for key, value in held.items():
@@ -101,7 +97,7 @@ def each_on_main(held: Mapping[Any, Any], ranks: Ranks) -> Iterator[tuple[list[A
     for keys in keys_by_value.values():
         whole: Any = dequantized(held[keys[0]])
         if isinstance(whole, DTensor):  # FSDP2 may have offloaded it from its mesh's device
-            whole = _gathered(cast(DTensor, whole.detach().to(whole.device_mesh.device_type)))
+            whole = _full_tensor(cast(DTensor, whole.detach().to(whole.device_mesh.device_type)))
         if ranks.rank == 0:
             yield keys, whole.detach().cpu() if isinstance(whole, Tensor) else whole
     keys_by_rank = ranks.all_gather(list(held))
@@ -115,3 +111,10 @@ def each_on_main(held: Mapping[Any, Any], ranks: Ranks) -> Iterator[tuple[list[A
                 box: list[Any] = [None]
                 dist.recv_object_list(box, rank, group=ranks.group)
                 yield [key], box[0].detach() if isinstance(box[0], Tensor) else box[0]
+
+
+def _full_tensor(tensor: DTensor) -> Tensor:
+    if tensor.itemsize > 1:
+        return tensor.full_tensor()
+    as_bytes = like_shard(tensor.to_local().view(torch.uint8), tensor)  # gloo cannot send FP8
+    return cast(DTensor, as_bytes).full_tensor().view(tensor.dtype)

@@ -1,1 +1,1 @@
-"""The states of an expert weight, and its storage in each."""
+"""Expert weights: their states and moves, their storage in each state, and the parameter that presents them."""

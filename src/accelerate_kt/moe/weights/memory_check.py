@@ -1,6 +1,6 @@
 """Telling a job that it cannot fit in the machine's memory, before its experts are read.
 
-`share` is the part of the model that this machine will hold.
+`share` is the fraction of the model that this machine will hold.
 """
 
 from collections.abc import Collection
@@ -8,39 +8,39 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from accelerate_kt.moe.weights.states import StorageFormat, bytes_per_weight
+from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight
 from accelerate_kt.utils.limits import host_memory
 from accelerate_kt.utils.log import announce
 
-Forms = dict[nn.Parameter, StorageFormat]
+Formats = dict[nn.Parameter, StorageFormat]
 _WITH_GRADIENT, _WITH_ADAMW = 8, 16  # bytes for a weight that trains
 
 
-def warn_before_loading(model: nn.Module, forms: Forms, dense: Collection[nn.Parameter], share: float) -> None:
-    """Not an error: the script may yet choose another format."""
-    needed = share * _size(forms | _on_host(dense), None)
+def warn_before_loading(model: nn.Module, experts: Formats, dense: Collection[nn.Parameter], share: float) -> None:
+    """Warn if even the frozen model will not fit. It is no error, since the script may yet choose another format."""
+    needed = share * _bytes(experts | _on_host(dense), None)
     if needed > host_memory(with_swap=True):
         announce(f"Even frozen, the model will need {_shortage(needed)}. {_remedy(model)}")
 
 
-def require_host_memory(model: nn.Module, forms: Forms, share: float, may_train: bool) -> None:
-    """Refuses only on what is certain: the experts, and the gradients of those that train."""
-    present, certain = host_memory(with_swap=True), share * _size(forms, _WITH_GRADIENT if may_train else None)
+def require_host_memory(model: nn.Module, experts: Formats, share: float, may_train: bool) -> None:
+    """Raise if the experts and their gradients cannot fit. Only warn about AdamW's state, which is a guess."""
+    present, certain = host_memory(with_swap=True), share * _bytes(experts, _WITH_GRADIENT if may_train else None)
     if certain > present:
         raise MemoryError(f"The experts need at least {_shortage(certain)}, so they were not loaded. {_remedy(model)}")
-    dense = [parameter for parameter in model.parameters() if parameter not in forms]
-    if may_train and (likely := share * _size(forms | _on_host(dense), _WITH_ADAMW)) > present:
+    dense = [parameter for parameter in model.parameters() if parameter not in experts]
+    if may_train and (likely := share * _bytes(experts | _on_host(dense), _WITH_ADAMW)) > present:
         announce(f"With AdamW, and before any activations, this job will need {_shortage(likely)}. {_remedy(model)}")
 
 
-def _on_host(dense: Collection[nn.Parameter]) -> dict[nn.Parameter, StorageFormat]:
+def _on_host(dense: Collection[nn.Parameter]) -> Formats:
     return {} if torch.accelerator.is_available() else {parameter: parameter.dtype for parameter in dense}
 
 
-def _size(forms: Forms, if_trained: int | None) -> float:
+def _bytes(formats: Formats, if_trained: int | None) -> float:
     return sum(
-        parameter.numel() * (if_trained if if_trained and parameter.requires_grad else bytes_per_weight(form))
-        for parameter, form in forms.items()
+        parameter.numel() * (if_trained if if_trained and parameter.requires_grad else bytes_per_weight(format))
+        for parameter, format in formats.items()
     )
 
 

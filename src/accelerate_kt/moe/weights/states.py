@@ -1,131 +1,238 @@
-"""Putting a rank's expert weights into the form in which they are kept, one expert at a time."""
+"""The states of an expert weight, the moves between them, and the functions that make those moves.
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+Every change of state goes through this module, and is checked against `Move`. Assigning `parameter.data` is no move:
+the parameter then is another weight, in that weight's state. docs/architecture.md has the diagram.
+"""
+
+import dataclasses
+import enum
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from accelerate_kt.kernels.grouped_gemm import upcast_expert
-from accelerate_kt.moe.weights.lazy import storage_of
-from accelerate_kt.moe.weights.storage import compact_storage, on_disk_storage, quantized_storage, storage_format
-from accelerate_kt.quantization.base import Format, QuantizedTensor, Quantizer, Weights
-from accelerate_kt.quantization.registry import ENCODABLE
-from accelerate_kt.utils.digest import Parts, parts_at
-from accelerate_kt.utils.host_memory import empty_on_host
-
-StorageFormat = torch.dtype | Format
-# kt-kernel's names for checkpoints that are quantized already. The engine keeps those as they are anyway.
-_AS_PUBLISHED = ("fp8", "mxfp4", "rawint4")
+from accelerate_kt.distributed.groups import ExpertParallelGroup
+from accelerate_kt.moe.weights import lazy
+from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight, format_name, requested_format  # noqa: F401
+from accelerate_kt.utils.record import record_of
+from accelerate_kt.utils.write_tracking import aliases
 
 
-class Stored(NamedTuple):
-    weights: Weights  # [this rank's experts, rows, columns]
-    digest_parts: Parts
+class State(enum.Enum):
+    """How this rank holds a weight. In the first three, the parameter is a `LazyParameter`."""
+
+    ON_DISK = "on disk"  # still in the checkpoint's files
+    DOWNCAST = "downcast"  # in a smaller floating-point type than the parameter's
+    QUANTIZED = "quantized"
+    PLAIN = "plain"  # an ordinary tensor
+    REMOTE = "remote"  # empty, because another rank owns this `ModuleList` expert
+
+
+_COMPACT = frozenset({State.DOWNCAST, State.QUANTIZED})
+_IN_MEMORY = _COMPACT | {State.PLAIN}
+
+
+class Move(enum.Enum):
+    """The allowed changes of state: from which states, to which, and who makes each and when."""
+
+    STORE = (
+        {State.ON_DISK, *_IN_MEMORY},
+        _IN_MEMORY,
+        "`materialize`, in `prepare` or at an earlier forward pass, puts it into its storage format",
+    )
+    REOPEN = (
+        _COMPACT,
+        {State.ON_DISK},
+        "`materialize` goes back to the files, if the weight was stored earlier for another use",
+    )
+    SPLIT = (
+        {State.ON_DISK, State.PLAIN},
+        {State.PLAIN, State.REMOTE},
+        "`materialize`, on several ranks, receives this rank's part from rank 0, or gives up another rank's expert",
+    )
+    UPCAST = (
+        _COMPACT,
+        {State.PLAIN},
+        "the engine, before the weight trains, is merged into, is loaded into or is sent to other ranks",
+    )
+    USE = (
+        {State.ON_DISK},
+        {State.PLAIN},
+        "other code uses the values, so all of them are read, as stock loading would have done",
+    )
+    EDIT = (
+        _COMPACT,
+        {State.PLAIN},
+        "other code changes the values, keeps their address, or records the gradient of a downcast weight",
+    )
+
+    def __init__(self, sources: set[State], targets: set[State], when: str) -> None:
+        self.sources, self.targets, self.when = sources, targets, when
+
+    def check(self, source: State, target: State) -> None:
+        """Raise unless this move leads from `source` to `target`."""
+        if source not in self.sources or target not in self.targets:
+            raise RuntimeError(
+                f"An expert weight that is {source.value} cannot become {target.value} by the move {self.name}. This "
+                "is a bug in accelerate-kt. Please report it."
+            )
+
+
+def state_of(parameter: Tensor) -> State:
+    """Return the state of this rank's part of a weight. Changes nothing."""
+    if (part := lazy.lazy_part(parameter)) is not None:
+        storage = part.weight_storage
+        return State.PLAIN if storage.plain is not None or storage.is_edited() else storage.state
+    return State.REMOTE if "owner" in record_of(parameter) and not parameter.numel() else State.PLAIN
+
+
+def store(parameter: nn.Parameter, held: "WeightStorage | Tensor", ranks: ExpertParallelGroup | None) -> nn.Parameter:
+    """Hold a weight as `held`, which has its values in another format, and return the parameter to register.
+
+    With `ranks`, `held` has this rank's experts only, and the result is a new DTensor. Otherwise it is `parameter`.
+    """
+    if ranks is None:
+        _move_in_place(Move.STORE, parameter, held)
+        return parameter
+    Move.STORE.check(state_of(parameter), _state_when(held))
+    return nn.Parameter(lazy.as_shard(held, parameter.shape, ranks), parameter.requires_grad)
+
+
+def reopen(parameter: nn.Parameter) -> None:
+    """Put a downcast or quantized weight back on disk, if it still knows its files. Leave any other as it is."""
+    if (storage := lazy.storage_of(parameter)) and storage.origin:
+        _move_in_place(Move.REOPEN, parameter, storage.origin.cast(storage.dtype))
+
+
+def split(whole: nn.Parameter, part: nn.Parameter) -> None:
+    """Give up a whole weight for `part`, this rank's part of it. `whole` is emptied, since an optimizer may hold it."""
+    Move.SPLIT.check(state_of(whole), state_of(part))
+    lazy.make_plain(whole, torch.empty(0, dtype=whole.dtype, device=whole.device))
 
 
 def upcast(parameter: Tensor) -> None:
     """Make a downcast or quantized weight plain, in place and in the parameter's dtype. Leave any other as it is."""
-    if storage := compact_storage(parameter):
-        storage.materialize()
-        storage_of(parameter)
+    if (storage := lazy.storage_of(parameter)) and storage.is_in_memory:
+        storage.materialize(Move.UPCAST)
+        lazy.sync(parameter)
 
 
-def requested_format(name: str | None) -> StorageFormat | None:
-    forms: dict[str, StorageFormat] = {"bf16": torch.bfloat16, **ENCODABLE}
-    if name is None or (name := name.strip().lower()) in _AS_PUBLISHED:
-        return None
-    if name not in forms:
-        raise ValueError(
-            f"`kt_expert_weight_format` is {name!r}, but must be one of {', '.join(forms)}. Leave it out to keep "
-            "experts as their checkpoint has them."
-        )
-    return forms[name]
-
-
-def choose_format(parameter: nn.Parameter, chosen: StorageFormat | None, trains: bool) -> StorageFormat:
-    """Unless the user chose one, the smallest that loses nothing."""
-    if quantized_storage(parameter) or (compact_storage(parameter) and not trains):
-        present = storage_format(parameter)
-    elif (content := on_disk_storage(parameter)) and not trains:
-        types = (content.source.dtype, *content.earlier_types, content.dtype)
-        is_lossless = all(torch.promote_types(types[0], dtype) == dtype for dtype in types)
-        present = content.source.format or (types[0] if is_lossless else content.dtype)
+def _move_in_place(move: Move, parameter: nn.Parameter, held: "WeightStorage | Tensor") -> None:
+    """Hold the same weight in another way. Earlier views of a lazy parameter follow, unlike after an assignment."""
+    move.check(state_of(parameter), _state_when(held))
+    earlier = lazy.storage_of(parameter)
+    if isinstance(held, WeightStorage):
+        lazy.make_lazy(parameter, held)
+        if earlier is not None:
+            earlier.successor = held
     else:
-        present = parameter.dtype
-    if trains and isinstance(chosen, torch.dtype):
-        return parameter.dtype
-    if chosen is None:
-        return present
-    return present if format_name(present) == format_name(chosen) else chosen
+        lazy.make_plain(parameter, held)
+        if earlier is not None:
+            earlier.plain = held
 
 
-def format_name(form: StorageFormat) -> str:
-    names = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
-    return form.name if isinstance(form, Format) else names[form]
+def _state_when(held: "WeightStorage | Tensor") -> State:
+    return held.state if isinstance(held, WeightStorage) else State.PLAIN
 
 
-def bytes_per_weight(form: StorageFormat) -> float:
-    return form.bytes_per_weight if isinstance(form, Format) else form.itemsize
+_INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_lenders: "weakref.WeakSet[WeightStorage]" = weakref.WeakSet()  # those that have an upcast copy
 
 
-def matrix_reader(parameter: Any) -> Callable[[int], Tensor]:
-    """Takes an expert's number among those that this rank has."""
-    if content := on_disk_storage(parameter):
-        return content.read
-    if held := compact_storage(parameter):
-        return functools.partial(upcast_expert, held.matrices, dtype=torch.float32)
-    values = parameter.detach()
-    values = values.to_local() if hasattr(values, "to_local") else values
-    return values.reshape(-1, *values.shape[-2:]).__getitem__
+@dataclasses.dataclass(eq=False, kw_only=True)
+class WeightStorage(ABC):
+    """The values behind a lazy parameter and its detached views. storage.py has a subclass for each lazy state.
 
+    Other code makes the moves `USE` and `EDIT` through it. Such code borrows one upcast copy, which all views share,
+    and the weight is plain from the moment that the copy differs from what is stored.
+    """
 
-@torch.no_grad()
-def store(
-    parameter: nn.Parameter, experts: range, form: StorageFormat, first: int, progress: Callable[[], Any]
-) -> Stored:
-    """`first` is the number, in the whole layer, of the parameter's expert 0."""
-    read, content, shape = matrix_reader(parameter), on_disk_storage(parameter), parameter.shape
-    parts: Parts = {}
+    state: ClassVar[State]
+    shape: torch.Size  # of this rank's part: [experts, rows, columns], or [rows, columns] for one expert
+    dtype: torch.dtype  # the parameter's
+    earlier_dtypes: tuple[torch.dtype, ...] = ()  # through which the parameter has been cast
+    origin: "WeightStorage | None" = None  # on disk, if reading it again would give more exact values
+    plain: Tensor | None = dataclasses.field(default=None, init=False)  # after a move to the plain state
+    successor: "WeightStorage | None" = dataclasses.field(default=None, init=False)  # after a move to a lazy state
+    identity: torch.UntypedStorage | None = dataclasses.field(default=None, init=False)  # see `lazy._Identity`
+    _copy: Tensor | None = dataclasses.field(default=None, init=False)
 
-    def converted(expert: int) -> Weights:
-        if content and form is content.source.format:
-            packed = content.source.packed(expert)
-            values = upcast_expert(packed[None], 0, torch.float32).to(content.dtype)
-        else:
-            values = read(expert)
-        start = (first + expert, 0, 0)[-len(shape) :]
-        parts.update(parts_at(values[None] if len(shape) == 3 else values, start, shape))
-        if isinstance(form, torch.dtype):
-            return values
-        if content and form is content.source.format:
-            return packed
-        assert isinstance(form, Quantizer)
-        return form.encode(values)
+    @property
+    def is_in_memory(self) -> bool:
+        return self.state is not State.ON_DISK
 
-    def room(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return empty_on_host((len(experts), *like.shape), dtype or like.dtype)
+    @property
+    def is_quantized(self) -> bool:
+        return self.state is State.QUANTIZED
 
-    stack: Weights | None = None
-    for index, expert in enumerate(experts):
-        matrix = converted(expert)
-        if isinstance(matrix, QuantizedTensor):
-            stack = matrix.map(room) if stack is None else stack
-            assert isinstance(stack, QuantizedTensor)
-            if matrix.scales.dtype != stack.scales.dtype:
-                raise ValueError("The experts of one layer have scales of different types. Save them with one.")
-            stack.values[index], stack.scales[index] = matrix.values, matrix.scales
-        else:
-            stack = room(matrix, form) if stack is None else stack  # type: ignore[arg-type]
-            stack[index] = matrix  # type: ignore[index]
-        progress()
-    return Stored(_nothing(shape, form) if stack is None else stack, parts)
+    @abstractmethod
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        """Return one expert's [rows, columns], in `dtype` or in the stored type. Do not write into it."""
 
+    def read(self, expert: int) -> Tensor:
+        """Return one expert's [rows, columns], rounded by every cast so far, in no more bits than that needs."""
+        dtypes = *self.earlier_dtypes, self.dtype
+        values = self.matrix(expert, dtypes[0])
+        for dtype in dtypes:
+            values = values if torch.promote_types(values.dtype, dtype) == dtype else values.to(dtype)
+        return values
 
-def _nothing(shape: torch.Size, form: StorageFormat) -> Weights:
-    """For a rank that holds none of a layer's experts."""
-    if isinstance(form, torch.dtype):
-        return torch.empty(0, *shape[-2:], dtype=form, device="cpu")
-    empty = torch.empty(0, shape[-2], shape[-1], dtype=torch.uint8, device="cpu")
-    return QuantizedTensor(form, empty, empty, shape[-1], 1, 1)
+    def values(self) -> Tensor:
+        """Return all values in a new tensor, of `shape` and `dtype`."""
+        with torch.inference_mode(False):
+            result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+            for expert, matrix in self._matrices_of(result):
+                matrix.copy_(self.read(expert))
+        return result
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        """Return an independent weight of another dtype, which shares the stored values."""
+        earlier_dtypes = self.earlier_dtypes if dtype == self.dtype else (*self.earlier_dtypes, self.dtype)
+        return dataclasses.replace(self, dtype=dtype, earlier_dtypes=earlier_dtypes)
+
+    def materialize(self, move: Move | None = None) -> Tensor:
+        """Make the weight plain, and return its values. Without `move`, other code is the cause."""
+        if self.plain is None:
+            (move or (Move.EDIT if self.is_in_memory else Move.USE)).check(self.state, State.PLAIN)
+            self.plain, self._copy = self.values() if self._copy is None else self._copy, None
+        return self.plain
+
+    def borrow(self) -> Tensor:
+        """Lend the values to other code, which may write to them for as long as it keeps any view of them."""
+        if self.plain is not None or not self.is_in_memory:
+            return self.materialize().detach()
+        if self._copy is None:
+            for other in list(_lenders):  # so that a loop over all weights holds one copy at a time
+                if not other.is_borrowed():
+                    other.reconcile()
+            self._copy = self.values()
+            _lenders.add(self)
+        return self._copy.detach()
+
+    def is_borrowed(self) -> bool:
+        """Whether other code still has a view of the upcast copy."""
+        return self._copy is not None and aliases(self._copy) > 2  # the copy itself, and its storage's Python object
+
+    def is_edited(self) -> bool:
+        """Whether other code has changed the upcast copy.
+
+        The bits are compared, since a version counter misses writes through `.data`, NumPy and collectives.
+        """
+        if self._copy is None:
+            return False
+        bits, matrices = _INTEGER_OF_SIZE[self.dtype.itemsize], self._matrices_of(self._copy)
+        return not all(torch.equal(m.view(bits), self.read(e).to(self.dtype).view(bits)) for e, m in matrices)
+
+    def reconcile(self) -> None:
+        """Keep the upcast copy as the plain weight if it was edited. Otherwise free it, once nobody uses it."""
+        if self.is_edited():
+            self.materialize()
+        if not self.is_borrowed():
+            self._copy = None
+            _lenders.discard(self)
+
+    def _matrices_of(self, values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        return enumerate(values.view(self.shape[:-2].numel(), *self.shape[-2:]))

@@ -1,4 +1,4 @@
-"""What a stand-in can hold."""
+"""What a weight holds in each lazy state, and ways to read it that leave it in that state."""
 
 import dataclasses
 import functools
@@ -7,32 +7,35 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
-from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.kernels.grouped_gemm import upcast_expert
-from accelerate_kt.moe.weights.lazy import LazyParameter, WeightStorage, storage_of
+from accelerate_kt.moe.weights.lazy import storage_of
+from accelerate_kt.moe.weights.states import State, WeightStorage
 from accelerate_kt.quantization.base import Format, QuantizedTensor, Weights
+from accelerate_kt.quantization.registry import StorageFormat, format_name
 from accelerate_kt.utils.digest import Parts
 from accelerate_kt.utils.log import announce
 
 
 class Source(Protocol):
-    """A parameter's matrices in a checkpoint. A listed expert's weight is one matrix."""
+    """A parameter's matrices in a checkpoint's files. The weight of a `ModuleList` expert is one matrix."""
 
-    dtype: torch.dtype  # that holds every value
-    format: Format | None  # if `packed` can give them as they are stored
+    dtype: torch.dtype  # that holds every value exactly
+    format: Format | None  # if `read_quantized` can give them as they are stored
 
-    def read(self, expert: int) -> Tensor: ...
+    def read(self, expert: int) -> Tensor:
+        """Read one expert's [rows, columns], in `dtype`."""
 
-    def packed(self, expert: int) -> QuantizedTensor: ...
+    def read_quantized(self, expert: int) -> QuantizedTensor:
+        """Read one expert's [rows, columns], in `format`."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class OnDisk(WeightStorage):
-    """Still in the checkpoint. `prepare` reads this rank's part; any other use reads it all, as stock loading does."""
+    """A weight that is still in the checkpoint's files."""
 
-    is_in_memory = False
+    state = State.ON_DISK
     source: Source
     files: Hashable  # equal on ranks that have opened the very same files
 
@@ -44,31 +47,6 @@ class OnDisk(WeightStorage):
         return super().values()
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
-class Downcast(WeightStorage):
-    """In a smaller floating type than was asked for."""
-
-    matrices: Tensor  # this rank's
-    digest_parts: Parts
-    origin: OnDisk | None = None  # if it was rounded
-
-    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
-        return self.matrices[expert]
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
-class Quantized(WeightStorage):
-    """As integers or small floats, with scales."""
-
-    is_quantized = True
-    matrices: QuantizedTensor  # this rank's
-    digest_parts: Parts  # of the weights from which they were made
-    origin: OnDisk | None = None  # from which a rank can read its part again
-
-    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
-        return upcast_expert(self.matrices, expert, dtype)
-
-
 @functools.cache
 def _say_that_weights_are_read_whole() -> None:
     announce(
@@ -77,50 +55,81 @@ def _say_that_weights_are_read_whole() -> None:
     )
 
 
-def as_shard(local: Tensor, shape: torch.Size, ranks: ExpertParallelGroup) -> DTensor:
-    strides = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, ranks.mesh, [Shard(0)], shape=shape, stride=strides)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Downcast(WeightStorage):
+    """A weight in a smaller floating-point type than its parameter's."""
+
+    state = State.DOWNCAST
+    matrices: Tensor  # [local experts, rows, columns]
+    digest_parts: Parts
+
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        return self.matrices[expert]
 
 
-def lazy_shard(content: WeightStorage, shape: torch.Size, ranks: ExpertParallelGroup) -> DTensor:
-    """A DTensor of the type that was asked for, whose local tensor is a stand-in."""
-    shard = as_shard(torch.empty((), dtype=content.dtype, device="cpu").expand(content.shape), shape, ranks)
-    shard._local_tensor = LazyParameter(content, False)  # `from_local` would take a view, and so decode it
-    return shard
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Quantized(WeightStorage):
+    """A weight in integers or small floats, with scales."""
 
+    state = State.QUANTIZED
+    matrices: QuantizedTensor  # [local experts, rows, columns]
+    digest_parts: Parts  # of the values from which they were made
 
-def like_shard(values: Tensor, like: Tensor) -> Tensor:
-    """This rank's `values`, as its part of a tensor that is spread like `like`."""
-    if not isinstance(like, DTensor):
-        return values
-    return DTensor.from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        return upcast_expert(self.matrices, expert, dtype)
 
 
 def on_disk_storage(tensor: Tensor) -> OnDisk | None:
-    return content if isinstance(content := storage_of(tensor), OnDisk) else None
+    """Return a weight's storage if it is on disk."""
+    return storage if isinstance(storage := storage_of(tensor), OnDisk) else None
 
 
 def quantized_storage(tensor: Tensor) -> Quantized | None:
-    return content if isinstance(content := storage_of(tensor), Quantized) else None
+    """Return a weight's storage if it is quantized."""
+    return storage if isinstance(storage := storage_of(tensor), Quantized) else None
 
 
 def compact_storage(tensor: Tensor) -> Downcast | Quantized | None:
-    return content if isinstance(content := storage_of(tensor), Downcast | Quantized) else None
+    """Return a weight's storage if it is downcast or quantized."""
+    return storage if isinstance(storage := storage_of(tensor), Downcast | Quantized) else None
 
 
-def storage_format(tensor: Tensor) -> torch.dtype | Format:
-    weights = tensor if (content := compact_storage(tensor)) is None else content.matrices
+def storage_format(tensor: Tensor) -> StorageFormat:
+    """Return the format in which a weight is held. For one on disk, that is its parameter's dtype."""
+    weights = tensor if (storage := compact_storage(tensor)) is None else storage.matrices
     return weights.format if isinstance(weights, QuantizedTensor) else weights.dtype
 
 
-def dequantized(tensor: Tensor) -> Tensor:
-    """A copy with ordinary values, if the tensor is narrowed or quantized. Otherwise the tensor itself."""
-    return tensor if (content := compact_storage(tensor)) is None else like_shard(content.values(), tensor)
+def choose_format(parameter: Tensor, requested: StorageFormat | None, trains: bool) -> StorageFormat:
+    """Return the format to store a weight in: the one that the user requested, or the smallest that loses nothing."""
+    if quantized_storage(parameter) or (compact_storage(parameter) and not trains):
+        present = storage_format(parameter)
+    elif (storage := on_disk_storage(parameter)) and not trains:
+        dtypes = (storage.source.dtype, *storage.earlier_dtypes, storage.dtype)
+        is_lossless = all(torch.promote_types(dtypes[0], dtype) == dtype for dtype in dtypes)
+        present = storage.source.format or (dtypes[0] if is_lossless else storage.dtype)
+    else:
+        present = parameter.dtype
+    if trains and isinstance(requested, torch.dtype):
+        return parameter.dtype
+    return present if requested is None or format_name(present) == format_name(requested) else requested
 
 
 def local_weights(parameter: Tensor) -> Weights:
-    """As the engine takes them: this rank's matrices."""
-    if content := compact_storage(parameter):
-        return content.matrices
+    """Return this rank's [local experts, rows, columns] as they are stored, for the grouped GEMM."""
+    if storage := compact_storage(parameter):
+        return storage.matrices
     local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
     return local[None] if local.ndim == 2 else local.view(local.shape)
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    """Return a plain copy of a downcast or quantized weight, and any other tensor itself."""
+    return tensor if (storage := compact_storage(tensor)) is None else like_shard(storage.values(), tensor)
+
+
+def like_shard(values: Tensor, like: Tensor) -> Tensor:
+    """Wrap this rank's `values` as its part of a tensor that is sharded like `like`, if that is a DTensor."""
+    if not isinstance(like, DTensor):
+        return values
+    return DTensor.from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())

@@ -1,82 +1,76 @@
-"""Patches for Transformers' `from_pretrained`, applied once KT is on and it has been imported."""
+"""Patches that make Transformers' `from_pretrained` leave experts on disk. They apply once KT is on."""
 
-import contextvars
 import dataclasses
 import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import PartialState
 from packaging.version import Version
 
 import _accelerate_kt_hook as hook
-from accelerate_kt.config import keys
-from accelerate_kt.config.choice import plugin_in_force
-from accelerate_kt.config.plugin import KTransformersPlugin, settings_of
+from accelerate_kt.loading.from_pretrained import settings_in_force
 from accelerate_kt.patching.checks import require
-from accelerate_kt.patching.patch import apply_module, around
+from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.quantization.registry import format_of, quantization_of
+from accelerate_kt.utils import record
 
-Original = Callable[..., Any]
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    from accelerate_kt.loading.experts import Loaded
+
 _MODULE = hook.LOADING
-_QUANTIZATION = "_kt_quantization"  # on the configuration, between two steps of loading
-asked_for = contextvars.ContextVar("lean loading, whether or not KT is on", default=False)
 
 
 @functools.cache
 def apply_patches() -> None:
-    version = Version(sys.modules["transformers"].__version__)
-    # transformers-kt loads experts in its own way.
-    if (
-        version.release >= (5, 17)
-        and os.name == "posix"
-        and not importlib.util.find_spec("transformers.integrations.kt")
-    ):
+    """Patch loading, unless Transformers is too old, or is transformers-kt, which loads experts in its own way."""
+    is_supported = Version(sys.modules["transformers"].__version__).release >= (5, 17) and os.name == "posix"
+    if is_supported and not importlib.util.find_spec("transformers.integrations.kt"):
         require(Feature.LOADING)
         apply_module(__name__, aliases_in=_MODULE, feature=Feature.LOADING)
 
 
 def patch_loading_once_imported() -> None:
+    """Apply these patches now if Transformers' models are imported, and otherwise have the start-up hook do it then."""
     hook.uses_kt = True
-    if hook.LOADING in sys.modules:
+    if _MODULE in sys.modules:
         apply_patches()
-
-
-def settings_in_force() -> keys.Settings | None:
-    """None with KT off."""
-    state = AcceleratorState._shared_state
-    plugin = state["kt_config"] if "kt_config" in state else plugin_in_force()
-    return settings_of(plugin or KTransformersPlugin()) if plugin or asked_for.get() else None
 
 
 @around(
     _MODULE,
     "get_hf_quantizer",
-    why="Transformers would widen a MoE's quantized experts whole, or put them in modules that need a GPU.",
+    why="Transformers would dequantize a MoE's experts whole, or put them in modules that need a GPU.",
     until="Never.",
 )
-def get_hf_quantizer(original: Original, config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
+def get_hf_quantizer(
+    original: Original, config: "PreTrainedConfig", asked: object, *args: Any, **kwargs: Any
+) -> object:
+    """If we can read the experts' quantization, hide it from Transformers and record it for `load_pretrained_model`."""
     if settings_in_force() is None:
         return original(config, asked, *args, **kwargs)
-    parts = [config, config.get_text_config(decoder=True)]
-    stored = quantization_of(config)
-    has_experts = any("expert" in name and value for name, value in parts[1].to_dict().items() if name[0] != "_")
+    text_config, stored = config.get_text_config(decoder=True), quantization_of(config)
+    has_experts = any("expert" in name and value for name, value in text_config.to_dict().items() if name[0] != "_")
     method = asked.get("quant_method") if isinstance(asked, Mapping) else getattr(asked, "quant_method", None)
     is_same_method = asked is None or method == stored.get("quant_method")
     if stored and has_experts and is_same_method and _is_readable(stored):
-        for part in parts:
+        for part in (config, text_config):
             vars(part).pop("quantization_config", None)
-        vars(config)[_QUANTIZATION], asked = dict(stored), None
+        record.update_record(config, quantization=dict(stored))
+        asked = None
     return original(config, asked, *args, **kwargs)
 
 
-def _is_readable(settings: Mapping[str, Any]) -> bool:
+def _is_readable(quantization: Mapping[str, Any]) -> bool:
     try:
-        format_of(settings)
+        format_of(quantization)
     except ValueError:
         return False
     return True
@@ -88,7 +82,10 @@ def _is_readable(settings: Mapping[str, Any]) -> bool:
     why='With `device_map="auto"`, which TRL asks for, or a map over several places, it would offload whole layers.',
     until="Never.",
 )
-def get_device_map(original: Original, model: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+def get_device_map(
+    original: Original, model: "PreTrainedModel", device_map: str | dict[str, object], *args: Any, **kwargs: Any
+) -> object:
+    """Load a model with host experts onto one device, or with several ranks leave its placement to `prepare`."""
     is_spread = isinstance(device_map, str) or len(set(device_map.values())) > 1 or "disk" in device_map.values()
     if is_spread and (settings := settings_in_force()) is not None:
         from accelerate_kt.loading.experts import expert_matrices
@@ -107,13 +104,23 @@ def get_device_map(original: Original, model: Any, device_map: Any, *args: Any, 
     until="Never.",
 )
 def load_pretrained_model(
-    original: Original, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
-) -> Any:
-    quantization, settings = vars(model.config).pop(_QUANTIZATION, None), settings_in_force()
-    has_files = state_dict is None and all(str(file).endswith(".safetensors") for file in checkpoint_files or [""])
+    original: Original,
+    model: "PreTrainedModel",
+    state_dict: dict[str, Any] | None,
+    checkpoint_files: list[str] | None,
+    load_config: "LoadStateDictConfig",
+    *args: Any,
+    **kwargs: Any,
+) -> "Loaded":
+    """Load everything but the experts, which become lazy parameters."""
+    # The record is removed, since it would be saved in config.json.
+    quantization = vars(model.config).pop(record.ATTRIBUTE, {}).get("quantization")
+    settings, files = settings_in_force(), checkpoint_files or []
+    has_files = state_dict is None and files and all(str(file).endswith(".safetensors") for file in files)
     if quantization and not has_files:
         raise ValueError("With KT on, a quantized checkpoint must be loaded from its safetensors files, by name.")
-    if settings is None or not has_files or args or kwargs.get("expected_keys") is not None:  # then it is an adapter
+    is_adapter = args or kwargs.get("expected_keys") is not None
+    if settings is None or not has_files or is_adapter:
         return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
     from accelerate_kt.loading.experts import expert_matrices, load_without_experts, open_checkpoint
     from accelerate_kt.moe.tables import host_tables
@@ -122,13 +129,14 @@ def load_pretrained_model(
     is_spread = len(places) > 1 or not places.isdisjoint({"disk", "meta"}) or load_config.device_mesh is not None
     slots = {} if is_spread else expert_matrices(model, settings)
     if not (slots or quantization):
-        return original(model, state_dict, checkpoint_files, load_config, **kwargs)
+        return original(model, state_dict, files, load_config, **kwargs)
     if load_config.device_map and (tables := host_tables(model)):
         load_config = dataclasses.replace(load_config, device_map=dict.fromkeys(tables, "cpu") | load_config.device_map)
-    kind, index = quantization and format_of(quantization), (load_config.sharded_metadata or {}).get("weight_map", {})
-    checkpoint = open_checkpoint(str(load_config.pretrained_model_name_or_path), checkpoint_files, index, kind)
+    name = str(load_config.pretrained_model_name_or_path)
+    index = (load_config.sharded_metadata or {}).get("weight_map", {})
+    checkpoint = open_checkpoint(name, files, index, format_of(quantization) if quantization else None)
 
-    def load(rest: dict[str, Any], expected: list[str]) -> Any:  # for which it reserves memory on the GPU
-        return original(model, rest, checkpoint_files, load_config, **kwargs | {"expected_keys": expected})
+    def load(rest: dict[str, Any], expected: list[str]) -> "Loaded":  # it reserves GPU memory for what it expects
+        return original(model, rest, files, load_config, **kwargs | {"expected_keys": expected})
 
-    return load_without_experts(model, checkpoint, kind, slots, load_config, settings, load)
+    return load_without_experts(model, checkpoint, slots, load_config, settings, load)

@@ -1,19 +1,20 @@
-// Reading part of a stored row in the compute type.
+// Dequantizing or upcasting part of a stored row, into the compute type.
 #pragma once
 #include <algorithm>
 #include <type_traits>
 
 #include "vectors.h"
 
-// In the order of `compiled._ELEMENTS`.
+// In the order of `bindings._ELEMENTS`.
 enum Element : int64_t { FP32, BF16, FP16, INT8, FP8, INT4, FP4, EXPONENT };
 constexpr int BITS[] = {32, 16, 16, 8, 8, 4, 4, 8};
 constexpr int64_t AHEAD = 8;  // rows to prefetch: the CPU does not look from one row to the next
 
-// One matrix for each expert. Strides are in bytes. A scale covers `height` rows and `width` columns.
+// One matrix for each expert. Strides are in bytes. A scale covers `block_rows` by `block_columns`.
 struct Stack {
   const char *values, *scales;
-  int64_t element, scale_element, rows, columns, stride, row_stride, scale_stride, scale_row_stride, height, width;
+  int64_t element, scale_element, rows, columns, stride, row_stride, scale_stride, scale_row_stride;
+  int64_t block_rows, block_columns;
   const int64_t *order;  // if not null, row `i` is stored as row `order[i]`
 
   const char *at(int64_t expert, int64_t row, int64_t column) const {
@@ -21,7 +22,8 @@ struct Stack {
   }
 };
 
-template <Element E> inline Floats numbers(const char *p) {
+// LANES stored numbers, unscaled.
+template <Element E> inline Floats unpack(const char *p) {
   if constexpr (E == FP32) return load<Floats>(p);
   if constexpr (E == BF16) return (Floats)(from_halves(p) << 16);
   if constexpr (E == FP16) return from_fp16(p);
@@ -49,7 +51,7 @@ inline float scale_at(const char *row, int64_t element, int64_t index) {
 #ifdef __AVX512BF16__
 // Four bits have 16 values, so a block's are scaled once, and its codes look them up, 32 at a time.
 template <Element E> inline void look_up(const char *from, int64_t count, float scale, bf16 *to) {
-  const __m512 levels = (__m512)(numbers<E>("\x10\x32\x54\x76\x98\xba\xdc\xfe") * scale);
+  const __m512 levels = (__m512)(unpack<E>("\x10\x32\x54\x76\x98\xba\xdc\xfe") * scale);
   const __m512i table = (__m512i)_mm512_cvtne2ps_pbh(levels, levels);  // twice, since an index has five bits
   for (int64_t done = 0; done < count; done += 32) {
     const Bits pairs = (Bits)_mm512_cvtepu8_epi32(load<__m128i>(from + done / 2));
@@ -59,11 +61,12 @@ template <Element E> inline void look_up(const char *from, int64_t count, float 
 #endif
 
 template <Element E, class T>
-void decode_as(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, T *__restrict to) {
+void dequantize_as(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, T *__restrict to) {
   const char *from = stack.at(expert, row, first), *scales = stack.scales;
-  const int64_t scale_element = stack.scale_element, width = E >= INT8 ? stack.width : INT32_MAX;
+  const int64_t scale_element = stack.scale_element, width = E >= INT8 ? stack.block_columns : INT32_MAX;
   if (E >= INT8) {
-    scales += expert * stack.scale_stride + (stack.height == 1 ? row : row / stack.height) * stack.scale_row_stride;
+    scales += expert * stack.scale_stride +
+              (stack.block_rows == 1 ? row : row / stack.block_rows) * stack.scale_row_stride;
     __builtin_prefetch(scales + AHEAD * stack.scale_row_stride + first / width * BITS[scale_element] / 8);
   }
 #ifdef __AVX512BF16__
@@ -79,7 +82,7 @@ void decode_as(const Stack &stack, int64_t expert, int64_t row, int64_t first, i
   for (int64_t block = first / width, done = 0; done < count; block++) {
     const float scale = E >= INT8 ? scale_at(scales, scale_element, block) : 1;
     auto convert = [&](const char *p) {
-      Floats values = E >= INT8 ? numbers<E>(p) * scale : numbers<E>(p);
+      Floats values = E >= INT8 ? unpack<E>(p) * scale : unpack<E>(p);
       // compressed-tensors multiplies in the type of its scales.
       put(to + done, E == INT4 && sizeof(T) == 4 && scale_element == BF16 ? (Floats)rounded(values) : values);
     };
@@ -94,14 +97,18 @@ void decode_as(const Stack &stack, int64_t expert, int64_t row, int64_t first, i
   }
 }
 
-// `count` values of a row, then zeros up to `padded`, which is a multiple of LANES. Rows past the last are zeros.
+// Reads `count` values of a row, then zeros up to `padded`, which is a multiple of LANES. Rows past the last are zeros.
+// Returns `buffer`, or the row itself if that needs no conversion.
 template <class T>
-const T *read_row(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, int64_t padded, T *room) {
+const T *read_row(const Stack &stack, int64_t expert, int64_t row, int64_t first, int64_t count, int64_t padded,
+                  T *buffer) {
   if (row >= stack.rows) count = 0;
-  if (count == padded && stack.element == (sizeof(T) == 4 ? FP32 : BF16)) return (const T *)stack.at(expert, row, first);
-  constexpr decltype(&decode_as<FP32, T>) decoders[] = {decode_as<FP32, T>, decode_as<BF16, T>, decode_as<FP16, T>,
-      decode_as<INT8, T>, decode_as<FP8, T>, decode_as<INT4, T>, decode_as<FP4, T>};
-  if (count) decoders[stack.element](stack, expert, row, first, count, room);
-  std::fill(room + count, room + padded, T(0));
-  return room;
+  if (count == padded && stack.element == (sizeof(T) == 4 ? FP32 : BF16))
+    return (const T *)stack.at(expert, row, first);
+  constexpr decltype(&dequantize_as<FP32, T>) by_element[] = {
+      dequantize_as<FP32, T>, dequantize_as<BF16, T>, dequantize_as<FP16, T>, dequantize_as<INT8, T>,
+      dequantize_as<FP8, T>, dequantize_as<INT4, T>, dequantize_as<FP4, T>};
+  if (count) by_element[stack.element](stack, expert, row, first, count, buffer);
+  std::fill(buffer + count, buffer + padded, T(0));
+  return buffer;
 }

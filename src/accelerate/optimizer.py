@@ -1,10 +1,11 @@
-from collections.abc import Callable
-from typing import Any
+"""Patches for `AcceleratedOptimizer`."""
 
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
-from accelerate_kt.patching.patch import around
+from accelerate_kt.patching.patch import Original, around
 
 
 @around(
@@ -14,11 +15,11 @@ from accelerate_kt.patching.patch import around
     until="Upstream moves each parameter's state to that parameter's device.",
 )
 def init(
-    original: Callable[..., None],
+    original: Original,
     self: AcceleratedOptimizer,
-    optimizer: Any,
+    optimizer: Optimizer,
     device_placement: bool = True,
-    scaler: Any = None,
+    scaler: GradScaler | None = None,
 ) -> None:
     if not device_placement or AcceleratorState().kt_config is None:
         return original(self, optimizer, device_placement, scaler)

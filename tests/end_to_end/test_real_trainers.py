@@ -18,6 +18,8 @@ from accelerate_kt.fsdp2.units import reshard
 from helpers import jobs
 from helpers.jobs import Job
 from helpers.loading import launched, narrowed
+from helpers.models import build, with_lora
+from helpers.training import batch, make_accelerator
 
 FRONTS = ("sft", "dpo", "kto", "grpo", "reward", "trainer", "classifier")
 TUNINGS = ("lora", "all-linear", "modules_to_save", "tokens", "full")
@@ -140,7 +142,10 @@ def sft_and_then_dpo(job, base, output):
     return outcome
 
 
-@pytest.mark.parametrize(("tuning", "precomputes"), [("all-linear", True), ("full", False)])
+@pytest.mark.parametrize(
+    ("tuning", "precomputes"),
+    [("all-linear", True), ("full", False), ("modules_to_save", False), ("tokens", False)],
+)
 def test_one_model_through_two_trainers(ranks, tmp_path, tuning, precomputes):
     job = Job("dpo", tuning, options=(("precompute_ref_log_probs", precomputes),))
     base = jobs.write_checkpoint(tmp_path / "base", job)
@@ -149,10 +154,64 @@ def test_one_model_through_two_trainers(ranks, tmp_path, tuning, precomputes):
         jobs.assert_same_training(outcome, expected, "fp32")
 
 
-def test_a_second_trainer_says_what_it_cannot_copy(ranks, tmp_path):
-    job = Job("dpo", "modules_to_save")
-    with pytest.raises(AssertionError, match=r"`modules_to_save` cannot be copied.*from_pretrained"):
-        ranks(2).run(with_kt, sft_and_then_dpo, job, jobs.write_checkpoint(tmp_path / "base", job), tmp_path)
+def test_a_model_with_tied_embeddings_through_two_trainers(ranks, tmp_path):
+    job = Job("dpo", "modules_to_save", options=(("precompute_ref_log_probs", True),))
+    base = jobs.write_checkpoint(tmp_path / "base", job)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.config.tie_word_embeddings, model.lm_head.weight = True, model.model.embed_tokens.weight
+    model.save_pretrained(base)
+    [expected] = ranks(1).run(sft_and_then_dpo, job, base, tmp_path / "plain")
+    assert sum("modules_to_save" in name for name in expected.grads) == 2
+    for outcome in ranks(2).run(with_kt, sft_and_then_dpo, job, base, tmp_path / "kt"):
+        jobs.assert_same_training(outcome, expected, "fp32")
+
+
+def reference_logits(is_plain=False):
+    """Of TRL's copy of a trained adapter whose embedding and head are tied."""
+    model = build("qwen")
+    model.config.tie_word_embeddings = True
+    model.tie_weights()
+    model = with_lora(model, "qwen", modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    model.get_input_embeddings().weight.data.mul_(2)
+    if not is_plain:
+        model = make_accelerator().prepare(model)
+    model(input_ids=batch(0))
+    model.add_adapter("ref", model.peft_config["default"])
+    for name, parameter in model.named_parameters():
+        if ".default." in name:
+            model.get_parameter(name.replace(".default.", ".ref.")).data.copy_(parameter.data)
+    model.set_adapter("ref")
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    with torch.no_grad():
+        return model(input_ids=batch(0)).logits
+
+
+def test_a_reference_adapter_keeps_its_tied_weights(ranks):
+    torch.testing.assert_close(ranks(2).run(reference_logits), [reference_logits(is_plain=True)] * 2)
+
+
+def copy_an_embedding_that_is_a_unit():
+    model = with_lora(build("qwen"), "qwen", modules_to_save=["embed_tokens"])
+    model = make_accelerator(fsdp={"transformer_cls_names_to_wrap": ["Embedding"]}).prepare(model)
+    with pytest.raises(ValueError, match=r"cannot copy `.*embed_tokens`.*from_pretrained"):
+        model.add_adapter("ref", model.peft_config["default"])
+
+
+def test_a_second_trainer_says_what_it_cannot_copy(ranks):
+    ranks(2).run(copy_an_embedding_that_is_a_unit)
+
+
+def trained_with_kt_off(load, base, output):
+    model = load(base, dtype=torch.float32)
+    job = Job("sft", "full")
+    jobs.train(jobs.make_trainer(job, base, output, model=model), outcome := jobs.Outcome())
+    return outcome
+
+
+def test_our_from_pretrained_trains_as_stock_with_kt_off(ranks, tmp_path):
+    base = jobs.write_checkpoint(tmp_path / "base", Job("sft"))
+    loads = (accelerate_kt.from_pretrained, AutoModelForCausalLM.from_pretrained)
+    jobs.assert_same_training(*(ranks(1).run(trained_with_kt_off, load, base, tmp_path)[0] for load in loads), "fp32")
 
 
 @pytest.mark.parametrize("front", ["trainer", "sft"])

@@ -1,7 +1,9 @@
+"""Adds the KT plugin to upstream's namespace, and `fsdp_plan` to its FSDP plugin."""
+
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate import utils
@@ -9,7 +11,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin, dataclasses
 
 from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.fsdp2.settings import complete_plugin
-from accelerate_kt.patching.patch import add, around
+from accelerate_kt.patching.patch import Original, add, around
 
 plugin = add(dataclasses, "KTransformersPlugin", KTransformersPlugin, why="kt-kernel imports it here.", until="Never.")
 exported = add(utils, "KTransformersPlugin", KTransformersPlugin, why="Users import it here.", until="Never.")
@@ -33,7 +35,11 @@ no_choice = add(FullyShardedDataParallelPlugin, "_chose_no_wrap", False, **_SUBC
     until="Upstream follows FSDP plans, and takes lists of patterns.",
 )
 def fsdp_plugin_init(
-    original: Callable[..., None], self: Any, *args: Any, fsdp_plan: Mapping[str, str] | None = None, **kwargs: Any
+    original: Original,
+    self: FullyShardedDataParallelPlugin,
+    *args: Any,
+    fsdp_plan: Mapping[str, str] | None = None,
+    **kwargs: Any,
 ) -> None:
     policy = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("auto_wrap_policy")
     original(self, *args, **kwargs)

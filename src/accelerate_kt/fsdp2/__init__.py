@@ -1,1 +1,1 @@
-"""Private: FSDP2 on CPU, and FSDP2 beside host experts."""
+"""FSDP2 for everything but the host experts, on an accelerator or on CPU. `dense.py` is the place to start."""

@@ -1,12 +1,13 @@
-"""Starting every rank from rank 0's weights, as DDP does. FSDP2 alone would mix the shards of different models."""
+"""Starts every rank from rank 0's weights, as DDP does. FSDP2 alone would mix the shards of different models."""
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -15,10 +16,10 @@ from accelerate_kt.kt_kernel.rank_local import is_rank_local, mark_rank_local
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.module_names import plain_name
 
-_REGISTER = "If ranks are meant to differ there, name its parameters to `register_fsdp2_rank_local_parameters`."
+_HINT = "If ranks are meant to differ there, name its parameters to `register_fsdp2_rank_local_parameters`."
 
 
-class _Spec(NamedTuple):
+class _TensorSpec(NamedTuple):
     names: list[str]  # several if it is tied
     shape: torch.Size
     dtype: torch.dtype
@@ -27,37 +28,43 @@ class _Spec(NamedTuple):
 
 @contextmanager
 def broadcasting_from_rank_0(
-    accelerator: Any, model: nn.Module, ignored: Collection[nn.Module], has_masters: bool
+    accelerator: Accelerator, model: nn.Module, ignored: Collection[nn.Module], has_masters: bool
 ) -> Iterator[None]:
-    """Around sharding. Other ranks shard memory that they never touch, and then get their parts. Collective."""
+    """Give every rank rank 0's parameters and buffers, once the block has sharded them. Every rank must enter it.
+
+    The other ranks shard uninitialized memory, and then receive their parts. With `has_masters`, trainable parameters
+    arrive in fp32.
+    """
     ranks = Ranks()
     if ranks.size == 1:
         yield
         return
-    held = _tensors_of(model)
-    own = _own_in_ignored(model, ignored, accelerator.state.fsdp_plugin.cpu_ram_efficient_loading, ranks)
-    mark_rank_local(held[name] for name in own if name in held)
+    tensors = _tensors_of(model)
+    own = _rank_local_in_ignored(model, ignored, accelerator.state.fsdp_plugin.cpu_ram_efficient_loading, ranks)
+    mark_rank_local(tensors[name] for name in own if name in tensors)
     names: dict[Tensor, list[str]] = {}
-    for name, tensor in held.items():
+    for name, tensor in tensors.items():
         if is_plain(tensor) and not (tensor.is_meta or is_rank_local(tensor)):
             names.setdefault(tensor, []).append(name)
     specs = [
-        _Spec(tied, t.shape, torch.float32 if has_masters and t.requires_grad else t.dtype, isinstance(t, nn.Parameter))
+        _TensorSpec(
+            tied, t.shape, torch.float32 if has_masters and t.requires_grad else t.dtype, isinstance(t, nn.Parameter)
+        )
         for t, tied in names.items()
     ]
-    specs = _agreed(ranks.broadcast(specs), held, ranks)
-    originals = [held[spec.names[0]].detach() if ranks.rank == 0 else None for spec in specs]
+    specs = _shared_by_all_ranks(ranks.broadcast(specs), tensors, ranks)
+    originals = [tensors[spec.names[0]].detach() if ranks.rank == 0 else None for spec in specs]
     staying = {parameter for module in ignored for parameter in module.parameters()}
     for spec in specs if ranks.rank else ():
-        _make_room(model, spec, in_place=not spec.is_parameter or held[spec.names[0]] in staying)
-    del held, names
+        _allocate(model, spec, in_place=not spec.is_parameter or tensors[spec.names[0]] in staying)
+    del tensors, names
     yield
     for spec in specs:
-        _fill(getattr(*_place(model, spec.names[0])), originals.pop(0), accelerator.device)
+        _broadcast_into(getattr(*_locate(model, spec.names[0])), originals.pop(0), accelerator.device)
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """A subclass, such as torchao's, has state that a broadcast would not carry."""
+    """Return whether a broadcast carries all of the tensor. A subclass, such as torchao's, has more state."""
     return type(tensor) in (nn.Parameter, Tensor)
 
 
@@ -65,42 +72,47 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
 
 
-def _place(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+def _locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
 
 
-def _agreed(specs: list[_Spec], held: dict[str, Tensor], ranks: Ranks) -> list[_Spec]:
-    """Without the buffers that some rank has in another shape, such as caches."""
-    unlike = [spec for spec in specs if any(getattr(held.get(n), "shape", None) != spec.shape for n in spec.names)]
-    for rank, theirs in enumerate(ranks.all_gather(unlike)):
+def _shared_by_all_ranks(specs: list[_TensorSpec], tensors: dict[str, Tensor], ranks: Ranks) -> list[_TensorSpec]:
+    """Drop the buffers that some rank has in another shape, such as caches, and refuse such parameters."""
+    mismatched = [
+        spec for spec in specs if any(getattr(tensors.get(n), "shape", None) != spec.shape for n in spec.names)
+    ]
+    for rank, theirs in enumerate(ranks.all_gather(mismatched)):
         for spec in theirs:
             if spec.is_parameter:
                 raise ValueError(
                     f"Rank {rank} lacks rank 0's `{plain_name(spec.names[0])}`, or has it in another shape. Build one "
-                    f"model on every rank. {_REGISTER}"
+                    f"model on every rank. {_HINT}"
                 )
         specs = [spec for spec in specs if spec not in theirs]
     return specs
 
 
-def _make_room(model: nn.Module, spec: _Spec, in_place: bool) -> None:
-    """Not in place if sharding will replace it: another model may share it, and would be left with the empty room."""
-    tensor = getattr(*_place(model, spec.names[0]))
-    room = torch.empty(spec.shape, dtype=spec.dtype, device="cpu" if tensor.is_meta else tensor.device)
+def _allocate(model: nn.Module, spec: _TensorSpec, in_place: bool) -> None:
+    """Give a tensor uninitialized memory with rank 0's shape and dtype.
+
+    Not in place if sharding will replace it: another model may share the tensor, and would lose its values.
+    """
+    tensor = getattr(*_locate(model, spec.names[0]))
+    empty = torch.empty(spec.shape, dtype=spec.dtype, device="cpu" if tensor.is_meta else tensor.device)
     if in_place and not tensor.is_meta:
-        tensor.data = room
+        tensor.data = empty
     elif spec.is_parameter:
-        tensor, old = nn.Parameter(room, tensor.requires_grad), tensor
+        tensor, old = nn.Parameter(empty, tensor.requires_grad), tensor
         vars(tensor).update(vars(old))
     else:
-        tensor = room
+        tensor = empty
     for name in spec.names:
-        setattr(*_place(model, name), tensor)
+        setattr(*_locate(model, name), tensor)
 
 
 @torch.no_grad()
-def _fill(target: Tensor, original: Tensor | None, device: torch.device) -> None:
+def _broadcast_into(target: Tensor, original: Tensor | None, device: torch.device) -> None:
     if original is None:
         whole = torch.empty(target.shape, dtype=target.dtype, device=device)
     else:
@@ -115,8 +127,10 @@ def _fill(target: Tensor, original: Tensor | None, device: torch.device) -> None
         target.copy_(whole)
 
 
-def _own_in_ignored(model: nn.Module, ignored: Iterable[nn.Module], only_rank_0_loads: bool, ranks: Ranks) -> set[str]:
-    """The names of the frozen tensors in ignored modules whose values differ by rank, and are left so."""
+def _rank_local_in_ignored(
+    model: nn.Module, ignored: Iterable[nn.Module], only_rank_0_loads: bool, ranks: Ranks
+) -> set[str]:
+    """Return the names of the frozen tensors in ignored modules that differ by rank, and are left so."""
     tensors, may_differ = {}, set()
     paths = {module: path for path, module in model.named_modules()}
     for module in ignored:
@@ -137,12 +151,13 @@ def _own_in_ignored(model: nn.Module, ignored: Iterable[nn.Module], only_rank_0_
     if own := [name for name in differing if name in may_differ]:
         announce(f"The frozen, ignored `{plain_name(own[0])}` differs between ranks, and each keeps its own values.")
     if copied := [name for name in differing if name not in may_differ]:
-        announce(f"The ignored `{plain_name(copied[0])}` differs between ranks, and all get rank 0's. {_REGISTER}")
+        name = plain_name(copied[0])
+        announce(f"The ignored `{name}` differs between ranks, and all get rank 0's. {_HINT}")
     return set(own)
 
 
 def _fingerprint(tensor: Tensor, may_be_placeholder: bool) -> tuple[torch.Size, int] | None:
-    """None for what Transformers leaves on the ranks that load nothing."""
+    """Return the shape and a checksum, or None for Transformers' placeholder on a rank that loads nothing."""
     if tensor.is_meta:
         return None
     raw = tensor.data.cpu().contiguous().view(-1).view(torch.uint8)

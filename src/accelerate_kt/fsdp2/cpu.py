@@ -5,11 +5,11 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import ParallelismConfig, PartialState
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, parse_flag_from_env
 
 from accelerate_kt.config.choice import plugin_in_force
@@ -18,12 +18,12 @@ _OLD_GLOO = f"torch {torch.__version__} cannot average gradients over gloo. FSDP
 
 
 def lacks_accelerator() -> bool:
-    """Whether there is no device that FSDP2 can shard over."""
+    """Return whether the machine has no device that FSDP2 can shard over."""
     return PartialState.default_device.fget(None).type in ("cpu", "mps")
 
 
-def must_run_on_cpu(fsdp_plugin: Any = None, cpu: bool = False) -> bool:
-    """Whether this process is one rank of an FSDP2 or KT job whose ranks can meet only over gloo."""
+def must_run_on_cpu(fsdp_plugin: FullyShardedDataParallelPlugin | None = None, cpu: bool = False) -> bool:
+    """Return whether this process is one rank of an FSDP2 or KT job whose ranks can communicate only over gloo."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         return False
     if fsdp_plugin is not None:
@@ -37,8 +37,8 @@ def must_run_on_cpu(fsdp_plugin: Any = None, cpu: bool = False) -> bool:
     return cpu or parse_flag_from_env("ACCELERATE_USE_CPU") or lacks_accelerator()
 
 
-def promote_to_fsdp2(state: Any, fsdp_plugin: Any) -> None:
-    """Upstream drops the plugin on CPU, and runs DDP."""
+def promote_to_fsdp2(state: AcceleratorState, fsdp_plugin: FullyShardedDataParallelPlugin) -> None:
+    """Switch a job on several CPU ranks to FSDP2. Upstream drops the plugin there, and runs DDP."""
     is_on_gloo = state.device.type == "cpu" and state.distributed_type in ("MULTI_CPU", "FSDP")
     if not is_on_gloo or getattr(state, "fsdp_plugin", None) is not None:
         return
@@ -56,7 +56,7 @@ def promote_to_fsdp2(state: Any, fsdp_plugin: Any) -> None:
 
 
 def _require_averaging() -> None:
-    """In torch 2.7, gloo answers a request for an average with the sum, so every gradient would be too large."""
+    """Refuse a gloo that cannot average. In torch 2.7 it returns the sum, so every gradient would be too large."""
     mean = torch.empty(1, device="cpu")
     ones = torch.ones(dist.get_world_size(), device="cpu")
     try:
@@ -68,7 +68,7 @@ def _require_averaging() -> None:
         raise RuntimeError(_OLD_GLOO)
 
 
-def require_one_job(state: Any) -> None:
+def require_one_job(state: AcceleratorState) -> None:
     """Refuse to go on as unrelated jobs, each of which would train alone and overwrite the others' output."""
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     if state.distributed_type == DistributedType.NO and processes > 1:
@@ -79,8 +79,8 @@ def require_one_job(state: Any) -> None:
 
 
 @contextmanager
-def cpu_mesh(accelerator: Any) -> Iterator[None]:
-    """Show upstream a CPU mesh. torch's default is on the machine's accelerator, also under `--cpu`."""
+def cpu_mesh(accelerator: Accelerator) -> Iterator[None]:
+    """Give upstream a CPU mesh inside the block. torch's default is on the machine's accelerator, even with `--cpu`."""
     state = accelerator.state
     if accelerator.device.type != "cpu" or state.device_mesh is not None:
         yield

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from accelerate import FullyShardedDataParallelPlugin
 from torch import nn
 
 from accelerate_kt.fsdp2.settings import FREE, KEEP, read_plan
@@ -12,12 +13,14 @@ from accelerate_kt.utils.module_names import every_path, nearest_names, plain_na
 
 
 class Unit(NamedTuple):
+    """Modules that FSDP2 gathers together."""
+
     modules: list[nn.Module]
-    keeps: bool
+    keeps_full_weight: bool  # from the forward pass to the backward pass
 
 
-def plan_for(plugin: Any, model: nn.Module) -> dict[str, str] | None:
-    """The user's plan, else the model's own if the user chose no wrap policy."""
+def plan_for(plugin: FullyShardedDataParallelPlugin, model: nn.Module) -> dict[str, str] | None:
+    """Return the user's plan, or else the model's own if the user chose no wrap policy."""
     if given := read_plan(plugin.fsdp_plan):
         return given
     if plugin.auto_wrap_policy is not None or plugin._chose_no_wrap:
@@ -26,9 +29,10 @@ def plan_for(plugin: Any, model: nn.Module) -> dict[str, str] | None:
 
 
 def own_plan(model: nn.Module) -> dict[str, str] | None:
-    """A model without one, such as a reward model, may hold models that have one. Of those only the layers count.
+    """Return the model's `fsdp_plan`, or else the per-layer entries of the plans of the models inside it.
 
-    It may read their embedding's or head's weight without calling it, so these stay in the root, which is gathered.
+    An outer model, such as a reward model, may read an inner one's embedding or head without calling it. So those stay
+    in the root unit, which is gathered throughout.
     """
     plan: dict[str, str] = {}
     covered: set[nn.Module] = set()
@@ -41,26 +45,8 @@ def own_plan(model: nn.Module) -> dict[str, str] | None:
     return plan or None
 
 
-def _matches(entry: str, modules: dict[str, nn.Module]) -> list[str]:
-    """Of a wrapper and what it wraps, which go by one name, only the wrapper."""
-    pattern = re.compile(re.escape(entry).replace(r"\*", r"\d+"))
-    paths: dict[str, str] = {}
-    for path in modules:
-        if plain_name(path) and any(map(pattern.fullmatch, spellings(path))):
-            paths.setdefault(plain_name(path), path)
-    return list(paths.values())
-
-
-def planned_layers(plan: dict[str, str], model: nn.Module) -> set[nn.Module]:
-    """What activation checkpointing should wrap: the outermost planned modules that are made of others."""
-    modules = every_path(model)
-    planned = {modules[path] for entry in plan for path in _matches(entry, modules)}
-    blocks = {module for module in planned if any(module.children())}
-    return blocks - {part for block in blocks for child in block.children() for part in child.modules()}
-
-
-def require_applicable(plugin: Any, model: nn.Module) -> None:
-    """Before anything is changed. A model's own plan may have entries that match nothing, but not the user's."""
+def require_applicable(plugin: FullyShardedDataParallelPlugin, model: nn.Module) -> None:
+    """Refuse a plan that names a module which is never called, or a user's plan with an entry that matches nothing."""
     modules, missed = every_path(model), []
     for entry in plan_for(plugin, model) or ():
         paths = _matches(entry, modules)
@@ -78,8 +64,16 @@ def require_applicable(plugin: Any, model: nn.Module) -> None:
         )
 
 
+def planned_layers(plan: dict[str, str], model: nn.Module) -> set[nn.Module]:
+    """Return what activation checkpointing should wrap: the outermost planned modules that have children."""
+    modules = every_path(model)
+    planned = {modules[path] for entry in plan for path in _matches(entry, modules)}
+    blocks = {module for module in planned if any(module.children())}
+    return blocks - {part for block in blocks for child in block.children() for part in child.modules()}
+
+
 def units_of(plan: dict[str, str], model: nn.Module) -> list[Unit]:
-    """In an order that `fully_shard` accepts. Empty if the model's own plan misses its layers."""
+    """Return the plan's units, innermost first as `fully_shard` needs. Empty if the plan misses all the layers."""
     modules, missed = every_path(model), []
     styles: dict[nn.Module, str] = {}
     for entry in sorted(plan, key=lambda entry: "*" not in entry):  # so that `layers.0` overrides `layers.*`
@@ -91,10 +85,10 @@ def units_of(plan: dict[str, str], model: nn.Module) -> list[Unit]:
     if (repeated := {entry for entry in plan if "*" in entry}) and repeated <= set(missed):
         return []
 
-    _separate_other_types(modules, styles)
+    _separate_other_dtypes(modules, styles)
     groups = {module: [module] for module in styles}
-    for together in [*_sharing_parameters(modules, styles), _norm_and_head(model, modules, styles)]:
-        merged = list(dict.fromkeys(member for module in together for member in groups[module]))
+    for members in [*_sharing_parameters(modules, styles), _norm_and_head(model, modules, styles)]:
+        merged = list(dict.fromkeys(member for module in members for member in groups[module]))
         groups |= dict.fromkeys(merged, merged)
     depth = {module: path.count(".") for path, module in modules.items()}
     unique = {id(group): group for module, group in groups.items() if module in styles}.values()
@@ -102,46 +96,59 @@ def units_of(plan: dict[str, str], model: nn.Module) -> list[Unit]:
     return sorted(units, key=lambda unit: -max(depth[module] for module in unit.modules))
 
 
+def _matches(entry: str, modules: dict[str, nn.Module]) -> list[str]:
+    """Return the paths that a plan's entry matches. A wrapper and what it wraps share a name: the wrapper counts."""
+    pattern = re.compile(re.escape(entry).replace(r"\*", r"\d+"))
+    paths: dict[str, str] = {}
+    for path in modules:
+        if plain_name(path) and any(map(pattern.fullmatch, spellings(path))):
+            paths.setdefault(plain_name(path), path)
+    return list(paths.values())
+
+
 def _units_above(path: str, modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> tuple[nn.Module, ...]:
-    """From the outermost to the one that would hold this module's parameters. Empty if that is the root."""
+    """Return the units that contain a module, outermost first. Empty if only the root does."""
     parts = path.split(".") if path else []
     chain = (modules[".".join(parts[:end])] for end in range(1, len(parts) + 1))
     return tuple(module for module in chain if module in styles)
 
 
-def _separate_other_types(modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> None:
-    """A unit's trainable parameters must have one type, and some models keep a few modules in fp32."""
-    held = defaultdict(list)
+def _separate_other_dtypes(modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> None:
+    """Give units of their own to modules that a model keeps in fp32. A unit's trainable parameters need one dtype."""
+    by_unit = defaultdict(list)
     for path, module in modules.items():
         for parameter in module.parameters(recurse=False):
             if parameter.requires_grad:
-                held[_units_above(path, modules, styles)].append((path, parameter.dtype))
-    for holders in held.values():
-        sizes = Counter(dtype for _, dtype in holders)
-        narrowest = min(sizes, key=lambda dtype: (dtype.itemsize, -sizes[dtype]))
+                by_unit[_units_above(path, modules, styles)].append((path, parameter.dtype))
+    for holders in by_unit.values():
+        counts = Counter(dtype for _, dtype in holders)
+        smallest = min(counts, key=lambda dtype: (dtype.itemsize, -counts[dtype]))
         for path, dtype in holders:
-            if dtype != narrowest and printed_name(path):
+            if dtype != smallest and printed_name(path):
                 styles.setdefault(modules[path], FREE)
 
 
 def _sharing_parameters(modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> list[list[nn.Module]]:
-    """Units that must become one. A unit that shares with one further out is first dissolved into its parent."""
+    """Return the groups of units that must be merged because they share a parameter.
+
+    A unit that shares with one further out is first removed from `styles`, which dissolves it into its parent.
+    """
     paths = defaultdict(list)
     for path, module in modules.items():
         for parameter in module.parameters(recurse=False):
             paths[parameter].append(path)
     shared = [holders for holders in paths.values() if len(holders) > 1]
     while True:
-        homes = [list(dict.fromkeys(_units_above(path, modules, styles) for path in holders)) for holders in shared]
-        homes = [chains for chains in homes if len({chain[-1:] for chain in chains}) > 1]
-        uneven = [chains for chains in homes if len({chain[:-1] if chain else None for chain in chains}) > 1]
+        owners = [list(dict.fromkeys(_units_above(path, modules, styles) for path in holders)) for holders in shared]
+        owners = [chains for chains in owners if len({chain[-1:] for chain in chains}) > 1]
+        uneven = [chains for chains in owners if len({chain[:-1] if chain else None for chain in chains}) > 1]
         if not uneven:
-            return [[chain[-1] for chain in chains] for chains in homes]
+            return [[chain[-1] for chain in chains] for chains in owners]
         del styles[max(uneven[0], key=len)[-1]]
 
 
 def _norm_and_head(model: nn.Module, modules: dict[str, nn.Module], styles: dict[nn.Module, str]) -> list[nn.Module]:
-    """One unit, so that the head is gathered for losses that read its weight without calling it."""
+    """Return the final norm and the head, to merge: the head is then gathered for losses that only read its weight."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     kept = {
         modules[path]: plain_name(path)

@@ -1,10 +1,10 @@
-"""A model that Transformers sharded while loading it. Each FSDP setting is applied to it, or refused by name."""
+"""Takes over a model that Transformers sharded while loading it. Each FSDP setting is applied, or refused by name."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
-from accelerate import FullyShardedDataParallelPlugin, PartialState
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import DistributedType, fsdp2_apply_ac
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -13,25 +13,32 @@ from torch.distributed.tensor import DTensor
 
 from accelerate_kt.bnb.find import four_bit_layers
 from accelerate_kt.distributed.groups import Ranks
-from accelerate_kt.fsdp2.replicas import GradientAverage, run_under_autocast
+from accelerate_kt.fsdp2.replicas import average_gradients, run_under_autocast
 from accelerate_kt.fsdp2.settings import ignored_entries
 from accelerate_kt.fsdp2.units import managed_parameters, reshard
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.record import record_of, update_record
 
-_ADOPTED = "_kt_adopted"
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from accelerate_kt.fsdp2.units import ShardedModule
+
+    class PreshardedModel(ShardedModule, PreTrainedModel):
+        """A model that was loaded with a `distributed_config`."""
 
 
-def sharded_by_transformers(model: nn.Module) -> Any:
-    """That model, which PEFT may have wrapped since, or None."""
+def sharded_by_transformers(model: nn.Module) -> "PreshardedModel | None":
+    """Return the model that Transformers sharded, which PEFT may have wrapped since, or None."""
     for module in model.modules():
         if isinstance(module, FSDPModule) and getattr(getattr(module, "config", None), "distributed_config", None):
-            return module if marker(module, "_device_mesh") is not None else None
+            return cast("PreshardedModel", module) if marker(module, "_device_mesh") is not None else None
     return None
 
 
-def switch_to_fsdp2(accelerator: Any) -> None:
-    """With no plugin upstream would wrap the shards in DDP, and save them as if they were whole."""
+def switch_to_fsdp2(accelerator: Accelerator) -> None:
+    """Give the job an FSDP2 plugin. Without one, upstream wraps the shards in DDP and saves them as if whole."""
     state = accelerator.state
     state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="FULL_STATE_DICT")
     if state.mixed_precision != "no":
@@ -39,20 +46,19 @@ def switch_to_fsdp2(accelerator: Any) -> None:
     state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
 
 
-def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
-    """Collective. Safe to repeat."""
+def adopt(accelerator: Accelerator, model: nn.Module) -> nn.Module:
+    """Apply the FSDP settings to the model, and replicate its adapters. Every rank must call it. Safe to repeat."""
     inner, plugin = sharded_by_transformers(model), accelerator.state.fsdp_plugin
-    if _ADOPTED in vars(inner):
+    if inner is None or record_of(inner).get("is_adopted"):
         return model
     reshard(inner)
     with Ranks().failing_together():
         require_unquantized(inner)
         _require_applicable(accelerator, inner)
         _require_averaged(model, inner)
-    vars(inner)[_ADOPTED] = True
-    if plugin.activation_checkpointing and all(
-        marker(m, "_checkpoint_wrapped_module") is None for m in inner.modules()
-    ):
+    update_record(inner, is_adopted=True)
+    is_checkpointed = any(marker(module, "_checkpoint_wrapped_module") is not None for module in inner.modules())
+    if plugin.activation_checkpointing and not is_checkpointed:
         fsdp2_apply_ac(accelerator, inner)
     if accelerator.device.type == "cpu":  # only an accelerator's driver can pin what is offloaded
         for managed in managed_parameters(inner):
@@ -71,41 +77,39 @@ def adopt(accelerator: Any, model: nn.Module) -> nn.Module:
         for parameter in added:
             parameter.data = parameter.to(accelerator.device).contiguous()
             dist.broadcast(parameter.detach(), 0)
-        GradientAverage(model, added, syncing=inner)
+        average_gradients(model, added, root=inner)
     return model
 
 
 def require_unquantized(model: nn.Module) -> None:
-    """Transformers shards packed bytes as if they were the weight, and loses their scales."""
+    """Refuse a 4-bit model that Transformers sharded: it takes the packed bytes for weights, and loses the scales."""
     if (inner := sharded_by_transformers(model)) and four_bit_layers(inner):
         raise ValueError(
-            f"Transformers has already sharded this model{_how(inner)}, which a quantized model cannot train under. "
-            "Load it without `distributed_config`, and let `prepare` shard it with FSDP2."
+            f"Transformers has already sharded this model{_tp_note(inner)}, which a quantized model cannot train "
+            "under. Load it without `distributed_config`, and let `prepare` shard it with FSDP2."
         )
 
 
-def _require_averaged(model: nn.Module, inner: nn.Module) -> None:
-    """PEFT splits some of an adapter between tensor-parallel ranks, and nothing would average that over the others."""
-    if not _how(inner):
+def _require_averaged(model: nn.Module, inner: "PreshardedModel") -> None:
+    """Refuse adapters under tensor parallelism. PEFT splits some, and nothing averages those over the other ranks."""
+    if not _tp_note(inner):
         return
     managed = {getattr(each._module_info.module, each._module_info.param_name) for each in managed_parameters(inner)}
     if added := [name for name, p in model.named_parameters() if p.requires_grad and p not in managed]:
         raise ValueError(
-            f"Transformers has already sharded this model{_how(inner)}, and `{added[0]}` was added afterwards, so its "
-            "gradients would not be averaged. To train adapters, load the model without `tp_size`."
+            f"Transformers has already sharded this model{_tp_note(inner)}, and `{added[0]}` was added afterwards, "
+            "so its gradients would not be averaged. To train adapters, load the model without `tp_size`."
         )
 
 
-def _how(model: Any) -> str:
+def _tp_note(model: "PreshardedModel") -> str:
     return " with tensor parallelism" if (model.config.distributed_config.tp_size or 1) > 1 else ""
 
 
-def _require_applicable(accelerator: Any, model: Any) -> None:
-    plugin, loaded, parallelism = (
-        accelerator.state.fsdp_plugin,
-        model.config.distributed_config,
-        accelerator.parallelism_config,
-    )
+def _require_applicable(accelerator: Accelerator, model: "PreshardedModel") -> None:
+    """Refuse the settings that contradict how the model was sharded."""
+    plugin, parallelism = accelerator.state.fsdp_plugin, accelerator.parallelism_config
+    loaded = model.config.distributed_config
     policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
     layers = set(plugin.transformer_cls_names_to_wrap or ()) - set(model._no_split_modules or ())
     precision = getattr(plugin.mixed_precision_policy, "param_dtype", None)
@@ -123,8 +127,8 @@ def _require_applicable(accelerator: Any, model: Any) -> None:
     }
     if named := [name for name, is_asked in refused.items() if is_asked]:
         raise ValueError(
-            f"Transformers has already sharded this model{_how(model)}, so {' and '.join(named)} cannot be applied to "
-            "it. Load it without `distributed_config`, or remove that from the FSDP settings and choose in "
+            f"Transformers has already sharded this model{_tp_note(model)}, so {' and '.join(named)} cannot be "
+            "applied to it. Load it without `distributed_config`, or remove that from the FSDP settings and choose in "
             "`DistributedConfig`."
         )
     if (loaded.tp_size or 1) != getattr(parallelism, "tp_size", 1):

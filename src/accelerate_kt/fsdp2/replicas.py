@@ -1,10 +1,9 @@
-"""Parameters that FSDP2 leaves whole on every rank. It neither averages their gradients nor casts them, so we do.
+"""Replicated parameters, which every rank holds whole: ignored modules, unshardable weights and host lookup tables.
 
-Host lookup tables on several ranks. Each rank holds a whole one, and their gradients are averaged over gloo.
+FSDP2 neither averages their gradients nor casts them, so this module does.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -15,45 +14,53 @@ from torch.nn.utils import parameters_to_vector
 
 from accelerate_kt.distributed.groups import expert_parallel_group
 from accelerate_kt.moe.tables import host_tables
+from accelerate_kt.patches.instances.sharding import AUTOCAST_FORWARD, SET_GRADIENT_SYNC
+from accelerate_kt.patching.patch import Original
+from accelerate_kt.utils.record import record_of, update_record
 
-_MARK = "_kt_replica"
+if TYPE_CHECKING:
+    from accelerate_kt.fsdp2.units import ShardedModule
+
+
 _BUCKET_BYTES = 2**26
 
 
-def mark_replica(parameter: Tensor) -> None:
-    setattr(parameter, _MARK, True)
-
-
 def is_replica(parameter: Tensor) -> bool:
-    return hasattr(parameter, _MARK)
+    """Return whether the parameter is replicated, with its gradient averaged by this module."""
+    return record_of(parameter).get("is_replica", False)
 
 
-class GradientAverage:
-    """Averages at the end of a backward pass, when every rank arrives whichever parameters it has used.
+def average_gradients(model: nn.Module, parameters: list[nn.Parameter], root: "ShardedModule") -> None:
+    """All-reduce the gradients of these replicated parameters whenever the `root` unit reduces those of its shards."""
+    reducer = _GradientReducer(parameters, root.set_requires_gradient_sync)
+    SET_GRADIENT_SYNC.install(root, reducer.set_sync)
+    model.register_forward_hook(reducer.hook_output)
+    for parameter in parameters:
+        update_record(parameter, is_replica=True)
+        if parameter.requires_grad:  # for losses that do not come through the model's output
+            parameter.register_post_accumulate_grad_hook(reducer.queue)
+
+
+class _GradientReducer:
+    """Averages gradients at the end of a backward pass, which every rank reaches whichever parameters it has used.
 
     Averaging what is already an average changes nothing, so gradients may accumulate with or without `no_sync`.
     """
 
-    def __init__(self, root: nn.Module, parameters: Iterable[nn.Parameter], syncing: nn.Module) -> None:
-        self._parameters, self._syncs, self._is_queued = list(parameters), True, False
-        self._set_sharded_sync = syncing.set_requires_gradient_sync
-        vars(syncing)["set_requires_gradient_sync"] = self._set_sync
-        root.register_forward_hook(self._watch_output)
-        for parameter in self._parameters:
-            mark_replica(parameter)
-            if parameter.requires_grad:  # for losses that do not come through the root's output
-                parameter.register_post_accumulate_grad_hook(self._queue)
+    def __init__(self, parameters: list[nn.Parameter], set_fsdp_sync: Original) -> None:
+        self._parameters, self._set_fsdp_sync = parameters, set_fsdp_sync
+        self._syncs, self._is_queued = True, False
 
-    def _set_sync(self, requires_gradient_sync: bool, **options: Any) -> None:
+    def set_sync(self, requires_gradient_sync: bool, **options: bool) -> None:
         self._syncs = requires_gradient_sync
-        self._set_sharded_sync(requires_gradient_sync, **options)  # type: ignore[operator]
+        self._set_fsdp_sync(requires_gradient_sync, **options)
 
     @torch.compiler.disable
-    def _watch_output(self, module: nn.Module, args: Any, output: Any) -> None:
+    def hook_output(self, module: nn.Module, args: object, output: object) -> None:
         self._is_queued = False  # in case the last backward pass raised
-        _apply_to_tensors(lambda tensor: tensor.register_hook(self._queue) if tensor.requires_grad else None, output)
+        _apply_to_tensors(lambda tensor: tensor.register_hook(self.queue) if tensor.requires_grad else None, output)
 
-    def _queue(self, _: Tensor) -> None:
+    def queue(self, _: Tensor) -> None:
         if self._syncs and not self._is_queued:
             self._is_queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._average)
@@ -78,20 +85,20 @@ class GradientAverage:
 
 
 def run_under_autocast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """As under DDP. Casting at the edge of an ignored module would miss a parent that reads its weight."""
+    """Run the model under autocast, as DDP does. Casting a module's inputs would miss a parent that reads a weight."""
     for module in model.modules():
         if module is model or hasattr(type(module), "generate"):  # which calls its own model, not the root
-            module.forward = torch.autocast(device.type, dtype)(module.forward)
+            AUTOCAST_FORWARD.install(module, torch.autocast(device.type, dtype)(module.forward))
 
 
 def replicate_tables(model: nn.Module) -> None:
-    """Give every rank the values of rank 0, and average gradients from now on. Collective."""
+    """Broadcast rank 0's host lookup tables, and average their gradients over gloo. Every rank must call it."""
     for slot in host_tables(model).values():
         table, trains = slot.parameter, slot.parameter.requires_grad
         if table.is_meta:
             torch.utils.swap_tensors(table, nn.Parameter(torch.empty_like(table, device="cpu"), trains))
         dist.broadcast(table.detach(), 0, group=expert_parallel_group().group)
-        mark_replica(table)
+        update_record(table, is_replica=True)
         table.requires_grad_().register_hook(_averaged)  # it may be unfrozen later
         table.requires_grad_(trains)
 

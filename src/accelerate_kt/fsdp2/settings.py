@@ -1,7 +1,4 @@
-"""The two FSDP settings that we add to: `ignored_modules` and `fsdp_plan`, as people write them.
-
-Which of a model's modules `ignored_modules` means.
-"""
+"""Parses the two FSDP settings that we extend, `fsdp_plan` and `ignored_modules`, and finds the ignored modules."""
 
 import ast
 import os
@@ -9,10 +6,9 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 import yaml
-from accelerate import PartialState
+from accelerate import FullyShardedDataParallelPlugin, PartialState
 from torch import nn
 
 from accelerate_kt.config.values import shown
@@ -25,7 +21,8 @@ PLAN_VARIABLE = "FSDP_PLAN"
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^{\[]*[}\]])")
 
 
-def complete_plugin(plugin: Any, fsdp_plan: Any, was_given_policy: bool) -> None:
+def complete_plugin(plugin: FullyShardedDataParallelPlugin, fsdp_plan: object, was_given_policy: bool) -> None:
+    """Validate both settings on a new plugin, and store the plan from `fsdp_plan` or the environment."""
     if plugin.ignored_modules is not None and not ignored_entries(plugin):
         plugin.ignored_modules = None  # upstream takes "" for the whole model
     plugin.fsdp_plan = read_plan(os.environ.get(PLAN_VARIABLE) if fsdp_plan is None else fsdp_plan)
@@ -35,14 +32,34 @@ def complete_plugin(plugin: Any, fsdp_plan: Any, was_given_policy: bool) -> None
     plugin._chose_no_wrap = was_given_policy and plugin.auto_wrap_policy is None
 
 
-def ignored_entries(plugin: Any) -> list[re.Pattern[str] | nn.Module]:
+def read_plan(given: object) -> dict[str, str] | None:
+    """Parse an `fsdp_plan` value, a mapping or its YAML text, into a style for each module path."""
+    expected = f'a mapping such as {{"layers.*": "{FREE}", "head": "{KEEP}"}}'
+    try:
+        plan = yaml.safe_load(given) if isinstance(given, str) else given
+    except yaml.YAMLError as error:
+        raise ValueError(f"`fsdp_plan` is `{given}`, but must be {expected}.") from error
+    if plan is None:
+        return None
+    if not isinstance(plan, Mapping) or any(isinstance(style, list | Mapping) for style in plan.values()):
+        raise ValueError(f"`fsdp_plan` is {shown(given)}, but must be {expected}.")
+    styles = {str(path): str(style).strip().lower() for path, style in plan.items()}
+    for path, style in styles.items():
+        if style not in (FREE, KEEP):
+            raise ValueError(f"`fsdp_plan` gives `{path}` the unknown style `{style}`. Use {FREE} or {KEEP}.")
+    return styles
+
+
+def ignored_entries(plugin: FullyShardedDataParallelPlugin) -> list[re.Pattern[str] | nn.Module]:
+    """Return the plugin's `ignored_modules` as a flat list of patterns and modules."""
     given = plugin.ignored_modules
     if isinstance(given, Iterable) and not isinstance(given, str | list | tuple | set | nn.Module):
         given = plugin.ignored_modules = list(given)  # a generator would serve only the first model
     return read_ignored(given)
 
 
-def read_ignored(given: Any) -> list[re.Pattern[str] | nn.Module]:
+def read_ignored(given: object) -> list[re.Pattern[str] | nn.Module]:
+    """Parse an `ignored_modules` value: a pattern, a module, comma-separated patterns, or a list of any of these."""
     if given is None:
         return []
     if isinstance(given, re.Pattern | nn.Module):
@@ -76,24 +93,8 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         ) from error
 
 
-def read_plan(given: Any) -> dict[str, str] | None:
-    form = f'a mapping such as {{"layers.*": "{FREE}", "head": "{KEEP}"}}'
-    try:
-        plan = yaml.safe_load(given) if isinstance(given, str) else given
-    except yaml.YAMLError as error:
-        raise ValueError(f"`fsdp_plan` is `{given}`, but must be {form}.") from error
-    if plan is None:
-        return None
-    if not isinstance(plan, Mapping) or any(isinstance(style, list | Mapping) for style in plan.values()):
-        raise ValueError(f"`fsdp_plan` is {shown(given)}, but must be {form}.")
-    styles = {str(path): str(style).strip().lower() for path, style in plan.items()}
-    for path, style in styles.items():
-        if style not in (FREE, KEEP):
-            raise ValueError(f"`fsdp_plan` gives `{path}` the unknown style `{style}`. Use {FREE} or {KEEP}.")
-    return styles
-
-
 def find_ignored(entries: Iterable[re.Pattern[str] | nn.Module], model: nn.Module) -> list[nn.Module]:
+    """Return the model's outermost modules that the entries match, and warn of entries that match none."""
     modules, present, found = every_path(model), set(model.modules()), []
     for entry in entries:
         if isinstance(entry, nn.Module):
@@ -112,8 +113,8 @@ def find_ignored(entries: Iterable[re.Pattern[str] | nn.Module], model: nn.Modul
     return [module for module in dict.fromkeys(found) if module not in inner]
 
 
-def ignoring_modules(plugin: Any, model: nn.Module) -> AbstractContextManager[None]:
-    """For FSDP1, where upstream takes only one pattern or a list of modules."""
+def ignoring_modules(plugin: FullyShardedDataParallelPlugin, model: nn.Module) -> AbstractContextManager[None]:
+    """Resolve `ignored_modules` to modules inside the block. For FSDP1, upstream takes only those or one pattern."""
     entries = ignored_entries(plugin)
     modules = find_ignored(entries, model)
     for module in modules:

@@ -1,50 +1,60 @@
-"""What `Accelerator.prepare` does with KT on, or under FSDP2."""
+"""The steps of `Accelerator.prepare`, in order.
 
-from collections.abc import Callable, Sequence
+With KT on, every model first has its experts attached to the engine. Under FSDP2 `_parallelize` does the rest, and in
+one plain process `place_experts` does. What these steps refuse is in `checks.py`.
+"""
+
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import parse_flag_from_env, patch_environment
+from accelerate import Accelerator
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
+from accelerate_kt.checkpoint.pretrained import gather_before_saving
 from accelerate_kt.config import keys
 from accelerate_kt.config.plugin import settings_of
-from accelerate_kt.distributed.cpu_affinity import nodes_spanned
 from accelerate_kt.distributed.groups import Ranks, expert_parallel_group
+from accelerate_kt.fsdp2.ddp_compat import behave_as_under_ddp, keeping_gradient_hooks
 from accelerate_kt.fsdp2.presharded import adopt, sharded_by_transformers, switch_to_fsdp2
 from accelerate_kt.fsdp2.reference_adapter import allow_reference_adapter
 from accelerate_kt.fsdp2.replicas import replicate_tables
 from accelerate_kt.fsdp2.settings import ignoring_modules
-from accelerate_kt.fsdp2.units import is_sharded, reshard
-from accelerate_kt.kt_kernel.wrappers import bypasses_device_map, kernel_wrappers
+from accelerate_kt.fsdp2.units import is_sharded, root_unit
+from accelerate_kt.kt_kernel.wrappers import allowing_device_map, device_placement_for, kernel_wrappers
 from accelerate_kt.moe.attach import attach, host_slots, require_loaded
-from accelerate_kt.moe.calibration import require_device, start_streaming
-from accelerate_kt.moe.layers.find import no_experts_error
-from accelerate_kt.moe.layers.placement import give_fp32_masters
+from accelerate_kt.moe.calibration import start_streaming
+from accelerate_kt.moe.layers.module_list import ModuleListExperts
+from accelerate_kt.moe.layers.placement import give_fp32_masters, hidden
 from accelerate_kt.moe.materialize import materialize
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
-from accelerate_kt.moe.summary import describe
 from accelerate_kt.moe.tables import keep_type_of_rows
-from accelerate_kt.moe.weights.states import requested_format
-from accelerate_kt.optim.parameters import require_own_parameters, require_prepared_model
-from accelerate_kt.patches.torch.clipping import patch_torch_clipping
-from accelerate_kt.patching.checks import marker, require
-from accelerate_kt.patching.requirements import Feature
-from accelerate_kt.prepare.guards import watch_router_loss
-from accelerate_kt.prepare.sharding import shard
-from accelerate_kt.utils.limits import local_ranks
-from accelerate_kt.utils.log import announce
-from accelerate_kt.watchdog.rank import start_watchdog
+from accelerate_kt.optim.clipping import extend_torch_clipping
+from accelerate_kt.optim.mixed_meshes import has_mixed_meshes
+from accelerate_kt.optim.parameters import following_parameters
+from accelerate_kt.patching.checks import marker
+from accelerate_kt.patching.patch import Original
+from accelerate_kt.prepare import checks
+from accelerate_kt.prepare.guards import require_matching_models
+from accelerate_kt.prepare.report import announce_summary
+from accelerate_kt.utils.overriding import overridden
+from accelerate_kt.utils.record import update_record
+from accelerate_kt.watchdog.rank import start_watchdog, watch_passes
 
 
-def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[Any], device_placement: Any) -> Any:
+def prepare(
+    accelerator: Accelerator, upstream: Original, objects: Sequence[object], device_placement: list[bool] | None
+) -> object:
+    """Implement `Accelerator.prepare` for a job with KT on, or under FSDP2."""
+    uses_kt = accelerator.state.kt_config is not None
     models = [obj for obj in objects if isinstance(obj, nn.Module)]
     if not accelerator.is_fsdp2 and any(map(sharded_by_transformers, models)):
         switch_to_fsdp2(accelerator)
-    if accelerator.state.kt_config is not None:
-        _host_experts(accelerator, models)
+    if uses_kt and models:
+        _attach_experts(accelerator, models)
     # Upstream refuses several models. For fp8 it converts a model's layers and its optimizer in one go.
     if not accelerator.is_fsdp2 or len(models) > 1 or (models and accelerator.fp8_enabled):
         return upstream(*objects, device_placement=device_placement)
@@ -53,10 +63,10 @@ def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[An
     # confuse. So it gets the model alone first, then each optimizer, then the rest: a scheduler needs its optimizer.
     optimizers = [obj for obj in objects if isinstance(obj, Optimizer)]
     if models or optimizers:
-        # The host's group waits for a rank that is still loading, where the job's own would time out.
-        with (Ranks() if accelerator.state.kt_config is None else expert_parallel_group()).failing_together():
-            _check_optimizers(optimizers, models, accelerator._models)
-    prepared: dict[int, Any] = {id(model): _prepare_sharded(accelerator, model, optimizers) for model in models}
+        # The expert-parallel group waits for a rank that is still loading, where the default group would time out.
+        with (expert_parallel_group() if uses_kt else Ranks()).failing_together():
+            require_matching_models(optimizers, models, accelerator._models)
+    prepared: dict[int, Any] = {id(model): _prepare_under_fsdp2(accelerator, model, optimizers) for model in models}
     prepared |= {id(optimizer): accelerator.prepare_optimizer(optimizer) for optimizer in optimizers}
     for obj in prepared.values():
         obj._is_accelerate_prepared = True
@@ -64,162 +74,159 @@ def prepare(accelerator: Any, upstream: Callable[..., Any], objects: Sequence[An
     return results if len(results) > 1 else results[0]
 
 
-def _check_optimizers(optimizers: Sequence[Optimizer], models: list[nn.Module], earlier: list[nn.Module]) -> None:
-    for model in (*models, *earlier) if optimizers else ():
-        reshard(model)
-    for optimizer in optimizers:
-        if models:
-            require_own_parameters(optimizer, [*models, *earlier])
-        else:
-            require_prepared_model(optimizer, earlier)
-
-
-def _prepare_sharded(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
-    if is_sharded(model) and marker(model, "_is_accelerate_prepared"):
+def _prepare_under_fsdp2(accelerator: Accelerator, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
+    if is_sharded(model) and marker(model, "_is_accelerate_prepared"):  # as by an earlier trainer
         if model not in accelerator._models:
             accelerator._models.append(model)
         return model
-    bypasses = parse_flag_from_env("ACCELERATE_BYPASS_DEVICE_MAP") or bypasses_device_map(accelerator, model)
-    if accelerator.verify_device_map(model) and not bypasses:
-        raise ValueError("FSDP2 cannot shard a model with a `device_map`. Load it with `device_map=None`.")
-    model = _shard_and_stream(accelerator, model, optimizers)
-    _announce_summary(accelerator, model)
+    checks.require_no_device_map(accelerator, model)
+    model = _parallelize(accelerator, model, optimizers)
+    announce_summary(accelerator, model)
     return model
 
 
-def _shard_and_stream(accelerator: Any, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
-    if is_new := bool(hosted_layers(model)) and not is_sharded(model):
-        policy = accelerator.state.fsdp_plugin.mixed_precision_policy
-        keep_type_of_rows(model, None if policy is None else policy.param_dtype)
-    model = shard(accelerator, model, optimizers)
+def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequence[Optimizer]) -> nn.Module:
+    """Apply context parallelism, expert parallelism and FSDP2 to a model. Every rank must call it.
+
+    Returns the model to train, with the optimizers pointing at its new parameters.
+    """
+    plugin = accelerator.state.fsdp_plugin
+    is_new = not is_sharded(model)  # else its user has sharded it
+    applies_kt = is_new and accelerator.state.kt_config is not None
+    has_experts = bool(hosted_layers(model))
+
+    # 1. Refuse what would train wrongly, before anything is changed.
+    checks.require_one_precision(accelerator)
+    if applies_kt:
+        checks.require_splittable(accelerator, model, expert_parallel_group())
+
+    # 2. Context parallelism, and the FSDP settings for a model that Transformers sharded while loading it.
+    if getattr(accelerator.parallelism_config, "cp_enabled", False):
+        accelerator._prepare_cp(model)
+    already_applied: dict[str, object] = {}
+    if sharded_by_transformers(model):
+        adopt(accelerator, model)
+        already_applied = {"auto_wrap_policy": None, "activation_checkpointing": False}  # 1.14 would find no layers
+
+    with (
+        keeping_gradient_hooks(model, expert_parallel_group()) if applies_kt else nullcontext(),
+        following_parameters(model, optimizers),
+    ):
+        # 3. Expert parallelism: each rank reads its own experts, and upcasts only those.
+        if applies_kt:
+            if has_experts:
+                keep_type_of_rows(model, getattr(plugin.mixed_precision_policy, "param_dtype", None))
+            materialize(model, expert_parallel_group())
+            give_fp32_masters(host_slots(model))
+
+        # 4. FSDP2 for the rest, in `fsdp2/dense.py`. Not through upstream's `prepare`: before 1.16 it refuses a lone
+        # model, and under tensor parallelism it makes every parameter a DTensor, with a class that Transformers no
+        # longer has. Our optimizers take both kinds.
+        with hidden(host_slots(model)), overridden(plugin, **already_applied):
+            (model,) = accelerator._prepare_fsdp2(model)
     if is_new:
+        update_record(model, is_sharded_by_prepare=True)
+
+    # 5. Keep the script's own code working on the sharded model.
+    if applies_kt:
+        behave_as_under_ddp(model)
+        watch_passes(root_unit(model))
+    if applies_kt and has_experts:
         replicate_tables(model)
-        allow_reference_adapter(model, accelerator.state.fsdp_plugin)
-    _start_streaming(accelerator, model)
+        allow_reference_adapter(model, plugin)
+    if has_experts or has_mixed_meshes(p for p in model.parameters() if p.requires_grad):
+        extend_torch_clipping(model)
+
+    # 6. Make the experts ready to run and to save.
+    if has_experts:
+        _order_collectives(model)
+        gather_before_saving(model)
+        _start_streaming(accelerator, model)
     return model
 
 
-def prepare_reference(accelerator: Any, model: nn.Module) -> nn.Module:
-    """Freeze and shard a MoE that is only evaluated, as the trained one is. It is in no checkpoint. Collective."""
+def prepare_reference(accelerator: Accelerator, model: nn.Module) -> nn.Module:
+    """Freeze a reference MoE and shard it as the trained one is, outside all checkpoints. Every rank must call it."""
     if is_sharded(model):
         return model
-    with _failing_together(accelerator):
-        attach(model, settings_of(accelerator.state.kt_config))
-    if not hosted_layers(model):
-        return model
-    _host_experts(accelerator, [model])
-    model = _shard_and_stream(accelerator, model.requires_grad_(False), ())
-    accelerator._models = [other for other in accelerator._models if other is not model]
+    _attach_experts(accelerator, [model], may_be_dense=True)
+    if hosted_layers(model):
+        model = _parallelize(accelerator, model.requires_grad_(False), ())
+        accelerator._models = [other for other in accelerator._models if other is not model]
     return model
 
 
 def prepare_model(
-    accelerator: Any, upstream: Callable[..., Any], model: nn.Module, device_placement: Any, evaluation_mode: bool
+    accelerator: Accelerator, upstream: Original, model: nn.Module, device_placement: bool | None, evaluation_mode: bool
 ) -> nn.Module:
+    """Implement `Accelerator.prepare_model`, which never shards under FSDP2, for a job with KT on or under FSDP."""
     if accelerator.is_fsdp2 and sharded_by_transformers(model):
         adopt(accelerator, model)
     if accelerator.state.kt_config is None:
         with nullcontext() if accelerator.is_fsdp2 else ignoring_modules(accelerator.state.fsdp_plugin, model):
             return upstream(model, device_placement, evaluation_mode)
+
     is_new = not marker(model, "_is_accelerate_prepared")
     place_experts(accelerator, model, evaluation_mode)
-    if kernel_wrappers(model) and accelerator.state.kt_config.skip_device_placement:
-        device_placement = False
-    bypass = {"ACCELERATE_BYPASS_DEVICE_MAP": "true"} if bypasses_device_map(accelerator, model) else {}
-    with patch_environment(**bypass):
-        model = upstream(model, device_placement, evaluation_mode)
-    if is_new:
+    with allowing_device_map(accelerator, model):
+        model = upstream(model, device_placement_for(accelerator, model, device_placement), evaluation_mode)
+    if is_new and hosted_layers(model):
         if accelerator.is_fsdp2 and not any(slot.parameter.is_meta for slot in host_slots(model)):
-            materialize(model, may_train=False)  # it is not sharded, as a model for evaluation need not be
+            materialize(model, may_train=False)  # a model that is only evaluated need not be sharded
         _start_streaming(accelerator, model)
-        _announce_summary(accelerator, model)
+        announce_summary(accelerator, model)
     return model
 
 
-def place_experts(accelerator: Any, model: nn.Module, evaluation_mode: bool = False) -> None:
-    """Make the model safe to move to the accelerator, and to load a checkpoint into."""
-    _host_experts(accelerator, [model])
-    if not accelerator.is_fsdp2:  # else sharding does the rest
-        require_loaded(model)
-        if hosted_layers(model):
-            patch_torch_clipping(model)
-        materialize(model, may_train=not evaluation_mode)
-        if not evaluation_mode and hosted_layers(model):
-            keep_type_of_rows(model)
-            give_fp32_masters(host_slots(model))
-
-
-def _host_experts(accelerator: Any, models: Sequence[nn.Module]) -> None:
-    """Put the models' experts on the engine. A model without any may only accompany one that has them."""
-    if not models:
+def place_experts(accelerator: Accelerator, model: nn.Module, evaluation_mode: bool = False) -> None:
+    """Pin the experts to the host, so that the model can be moved to the device or have a checkpoint loaded into it."""
+    _attach_experts(accelerator, [model])
+    if accelerator.is_fsdp2 or not hosted_layers(model):  # `_parallelize` does the rest
         return
-    plugin = accelerator.state.kt_config
-    plugin.validate_distributed_setup(
-        accelerator.distributed_type, is_fsdp2=accelerator.is_fsdp2, num_processes=accelerator.num_processes
-    )
-    require(Feature.HOST_EXPERTS)
-    if any(type(module).__module__.startswith("peft.") for model in models for module in model.modules()):
-        require(Feature.LORA)
-    watch = start_watchdog()
-    if plain := [model for model in models if not kernel_wrappers(model) and not has_split_experts(model)]:
+    require_loaded(model)
+    extend_torch_clipping(model)
+    materialize(model, may_train=not evaluation_mode)
+    if not evaluation_mode:
+        keep_type_of_rows(model)
+        give_fp32_masters(host_slots(model))
+
+
+def _attach_experts(accelerator: Accelerator, models: Sequence[nn.Module], may_be_dense: bool = False) -> None:
+    """Put the models' experts on the engine, unless kt-kernel runs them or they are split already."""
+    checks.require_supported_setup(accelerator, models)
+    watchdog = start_watchdog()
+    if pending := [model for model in models if not kernel_wrappers(model) and not has_split_experts(model)]:
         with _failing_together(accelerator):
-            _require_supported_job(accelerator)
-            settings = settings_of(plugin)
-            require_device(settings, accelerator.device)
-            if watch is not None:
-                watch.set_timeout(settings.get(keys.TIMEOUT, keys.TIMEOUT.default))
-            for model in plain:
+            settings = settings_of(accelerator.state.kt_config)
+            checks.require_engine_can_run(accelerator, settings)
+            if watchdog is not None:
+                watchdog.set_timeout(settings.get(keys.TIMEOUT, keys.TIMEOUT.default))
+            for model in pending:
                 attach(model, settings)
                 for layer in hosted_layers(model):
                     layer.is_prepared = True
-                if hosted_layers(model):
-                    watch_router_loss(model)
-            candidates = [model for model in plain if any(True for _ in model.parameters())]
-            if candidates and not _has_met_experts(accelerator, models):
-                raise no_experts_error(candidates[0], settings.get(keys.EXPERT_MODULES))
-    accelerator._kt_has_met_experts = _has_met_experts(accelerator, models)
+                checks.guard_router_loss(model)
+            if not may_be_dense:
+                checks.require_experts(accelerator, models, settings)
+    if any(map(checks.is_moe, models)):
+        update_record(accelerator, has_met_experts=True)
 
 
-def _start_streaming(accelerator: Any, model: nn.Module) -> None:
-    if hosted_layers(model):
-        precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
-        ranks = expert_parallel_group() if accelerator.is_fsdp2 else Ranks()
-        start_streaming(model, settings_of(accelerator.state.kt_config), accelerator.device, precision, ranks)
-
-
-def _has_met_experts(accelerator: Any, models: Sequence[nn.Module]) -> bool:
-    earlier = getattr(accelerator, "_kt_has_met_experts", False)
-    return earlier or any(hosted_layers(model) or kernel_wrappers(model) for model in models)
-
-
-def _failing_together(accelerator: Any) -> AbstractContextManager[None]:
+def _failing_together(accelerator: Accelerator) -> AbstractContextManager[None]:
     return expert_parallel_group().failing_together() if accelerator.is_fsdp2 else nullcontext()
 
 
-def _require_supported_job(accelerator: Any) -> None:
-    if accelerator.fp8_enabled:
-        raise ValueError("Host experts cannot be combined with fp8 mixed precision. Use bf16.")
-    for size, technique in (("tp_size", "tensor"), ("sp_size", "sequence")):
-        if getattr(accelerator.parallelism_config, size, 1) > 1:
-            raise ValueError(f"Host experts cannot be combined with {technique} parallelism. Set `{size}` to 1.")
+def _order_collectives(model: nn.Module) -> None:
+    """Make `ModuleList` experts finish their all-to-alls before FSDP2 gathers another unit of their block."""
+    for layer in hosted_layers(model):
+        if isinstance(layer, ModuleListExperts):
+            own = {layer.block, *layer.module.modules()}
+            for module in layer.block.modules():
+                if isinstance(module, FSDPModule) and module not in own:
+                    layer.finish_rounds_before(module)
 
 
-def _announce_summary(accelerator: Any, model: nn.Module) -> None:
-    if not hosted_layers(model):
-        return
-    sharding = f", under FSDP2 on {accelerator.num_processes} ranks" if is_sharded(model) else ""
-    announce(
-        f"{describe(model)} Threads for each rank: {torch.get_num_threads()}. "
-        f"The rest of the model runs on {accelerator.device.type}{sharding}."
-    )
-    if (nodes := nodes_spanned()) > 1:
-        announce(
-            f"Each of this machine's {local_ranks()} ranks spans {nodes} NUMA nodes, which slows the experts. "
-            f"With a multiple of {nodes} ranks, each is kept on one."
-        )
-    settings = settings_of(accelerator.state.kt_config)
-    if (name := settings.get(keys.EXPERT_WEIGHT_FORMAT)) and requested_format(name) is None:
-        announce(f"`kt_expert_weight_format` is {name}, which converts nothing. To narrow experts, use int8 or int4.")
-    if unused := [key.name for key in settings if key.reader == "kt-kernel"]:
-        lora = " Adapters come from PEFT's LoraConfig." if any("lora" in name for name in unused) else ""
-        announce(f"The engine does not use {', '.join(unused)}: only kt-kernel reads them.{lora}")
+def _start_streaming(accelerator: Accelerator, model: nn.Module) -> None:
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
+    ranks = expert_parallel_group() if accelerator.is_fsdp2 else Ranks()
+    start_streaming(model, settings_of(accelerator.state.kt_config), accelerator.device, dtype, ranks)

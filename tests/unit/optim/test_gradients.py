@@ -141,6 +141,24 @@ def test_a_head_that_is_read_and_never_called(ranks, gather):
     assert_same_gradients(ranks(2), functools.partial(reading_the_head, gather), loss_of_logits, fsdp=HEAD_ALONE)
 
 
+def multiply_by_the_sharded_head():
+    head = make_accelerator(fsdp=HEAD_ALONE).prepare(build("qwen")).lm_head.weight
+    hidden = torch.ones(2, 3, head.shape[1])
+    if torch.distributed.get_rank() == 0:  # alone, so any collective would hang
+        for product in (F.linear, lambda h, weight: h @ weight.T):
+            for mode in (torch.enable_grad, torch.inference_mode):
+                with mode(), pytest.raises(RuntimeError, match=r"sharded between ranks.*full_tensor\(\)"):
+                    product(hidden, head)
+    (head @ head.T).sum().full_tensor().backward()
+    whole = head.detach().full_tensor().requires_grad_()
+    (whole @ whole.T).sum().backward()
+    torch.testing.assert_close(head.grad.full_tensor(), whole.grad)
+
+
+def test_a_product_with_a_sharded_weight_names_the_remedy(ranks):
+    ranks(2).run(multiply_by_the_sharded_head)
+
+
 def loss_that_reads_parameters(model, ids):
     """One term depends on the batch, and one is the same on every rank."""
     block = model.layers[1]

@@ -1,12 +1,10 @@
-"""Making fp16 loss scaling safe for parameters on the host.
+"""Patches that make fp16 loss scaling safe for parameters on the host.
 
 torch sends the scale and the overflow flag to each parameter's device without waiting. A GPU's kernels queue behind
 that copy, but the CPU's run at once, and would read what the memory held before.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from torch.amp import grad_scaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from accelerate_kt.patching.patch import apply_module, around
+from accelerate_kt.patching.patch import Original, apply_module, around
 
 
 @functools.cache
@@ -29,14 +27,14 @@ def apply_patches() -> None:
     why="Host gradients would be unscaled before the scale has arrived from the GPU.",
     until="GradScaler waits for a copy to the CPU.",
 )
-def replicate(original: Callable[..., Tensor], self: Any, device: torch.device) -> Tensor:
+def replicate(original: Original, self: grad_scaler._MultiDeviceReplicator, device: torch.device) -> Tensor:
     if device.type == "cpu":
         self.master = self.master.cpu()
     return original(self, device)
 
 
-def _bring_scale_to_host(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """GradScaler leaves these two on a fused optimizer, for the length of a step."""
+def _bring_scale_to_host(optimizer: Optimizer, *_: object) -> None:
+    """Copy to the host the scale and the overflow flag that `GradScaler` leaves on a fused optimizer for a step."""
     for name in ("grad_scale", "found_inf"):
         value = vars(optimizer).get(name)
         if isinstance(value, Tensor) and any(p.is_cpu for group in optimizer.param_groups for p in group["params"]):

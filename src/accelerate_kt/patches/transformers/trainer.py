@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -14,12 +13,10 @@ from accelerate_kt.fsdp2.presharded import sharded_by_transformers
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.patching.checks import require
-from accelerate_kt.patching.patch import apply_module, around
+from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.prepare.steps import place_experts
 from accelerate_kt.watchdog.store_barrier import require_all_ranks
-
-Original = Callable[..., Any]
 
 
 @functools.cache
@@ -28,7 +25,8 @@ def apply_patches() -> None:
     apply_module(__name__, aliases_in="transformers.trainer", feature=Feature.TRAINER)
 
 
-def uses_kt(trainer: Any) -> bool:
+def uses_kt(trainer: Trainer) -> bool:
+    """Return whether the trainer's job has KT on."""
     return trainer.accelerator.state.kt_config is not None
 
 

@@ -1,21 +1,18 @@
-"""What these hand over to is imported only once it is needed: it loads parts of torch that take a second."""
+"""Patches for sharding, saving and loading under FSDP. They import lazily, since parts of torch take a second."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from accelerate.utils import fsdp_utils
-from torch import nn
+import torch
+from accelerate import Accelerator
+from accelerate.utils import FullyShardedDataParallelPlugin, fsdp_utils
+from torch import Tensor, nn
 
 from accelerate_kt.bnb.state_dict import without_stray_scales
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.settings import find_ignored, read_ignored
 from accelerate_kt.kt_kernel.rank_local import register_fsdp2_rank_local_parameters
-from accelerate_kt.patching.patch import Patch, around
-
-Original = Callable[..., Any]
-UNTIL_PLANS = "Upstream follows FSDP plans."
+from accelerate_kt.patching.patch import Original, Patch, around
 
 
 @around(
@@ -26,7 +23,7 @@ UNTIL_PLANS = "Upstream follows FSDP plans."
     until="Never.",
 )
 def fsdp2_prepare_model(
-    original: Original, accelerator: Any, model: nn.Module, rank_local_parameter_names: Iterable[str] = ()
+    original: Original, accelerator: Accelerator, model: nn.Module, rank_local_parameter_names: Iterable[str] = ()
 ) -> nn.Module:
     from accelerate_kt.fsdp2.dense import shard_dense
 
@@ -43,9 +40,9 @@ def fsdp2_prepare_model(
 )
 def fsdp2_load_full_state_dict(
     original: Original,
-    accelerator: Any,
+    accelerator: Accelerator,
     model: nn.Module,
-    full_sd: dict[str, Any],
+    full_sd: dict[str, Tensor],
     cpu_offload: bool = False,
     rank_local_parameter_names: Iterable[str] = (),
 ) -> nn.Module:
@@ -60,7 +57,9 @@ def fsdp2_load_full_state_dict(
     why="TRL passes it `ignored_modules`, which can now be a list of patterns.",
     until="Upstream takes such lists.",
 )
-def get_parameters_from_modules(original: Original, modules: Any, model: nn.Module, device: Any) -> Any:
+def get_parameters_from_modules(
+    original: Original, modules: object, model: nn.Module, device: torch.device
+) -> set[nn.Parameter]:
     entries = read_ignored(modules)
     given = [entry for entry in entries if isinstance(entry, nn.Module)]
     return original(given + find_ignored([entry for entry in entries if entry not in given], model), model, device)
@@ -70,9 +69,11 @@ def get_parameters_from_modules(original: Original, modules: Any, model: nn.Modu
     fsdp_utils,
     "fsdp2_prepare_auto_wrap_policy",
     why="Activation checkpointing asks it for the layers, which a plan can decide.",
-    until=UNTIL_PLANS,
+    until="Upstream follows FSDP plans.",
 )
-def fsdp2_prepare_auto_wrap_policy(original: Original, fsdp2_plugin: Any, model: nn.Module) -> Any:
+def fsdp2_prepare_auto_wrap_policy(
+    original: Original, fsdp2_plugin: FullyShardedDataParallelPlugin, model: nn.Module
+) -> Callable[[nn.Module], bool] | None:
     from accelerate_kt.fsdp2.activation_checkpointing import layer_policy
 
     return layer_policy(fsdp2_plugin, model) or original(fsdp2_plugin, model)
@@ -84,7 +85,7 @@ def fsdp2_prepare_auto_wrap_policy(original: Original, fsdp2_plugin: Any, model:
     why="It recomputes with other dropout masks, and crashes when nothing names the layers.",
     until="Upstream replays the random state.",
 )
-def fsdp2_apply_ac(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
+def fsdp2_apply_ac(original: Original, accelerator: Accelerator, model: nn.Module) -> nn.Module:
     from accelerate_kt.fsdp2.activation_checkpointing import apply_checkpointing
 
     return apply_checkpointing(original, accelerator, model)
@@ -100,38 +101,52 @@ def get_model_state_dict(original: Original, *args: Any, **kwargs: Any) -> dict[
     return without_stray_scales(original(*args, **kwargs))
 
 
-def _call(original: Original, args: Any, kwargs: Any) -> Any:
-    from accelerate_kt.checkpoint.fsdp import Call
-
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
-    return Call(functools.partial(original, *args, **kwargs), **given)
+def _why(action: str, reason: str) -> str:
+    return f"{reason} It runs whatever code a sharded checkpoint holds." if action == "load" else reason
 
 
-def _for_model(action: str) -> Patch:
+def _model_patch(action: str) -> Patch:
     why = "torch cannot store split experts or rank-local parameters, and downstream packages select what is stored."
 
-    @around(fsdp_utils, f"{action}_fsdp_model", why=why, until="Never.")
-    def patch(original: Original, *args: Any, excluded_parameter_names: Iterable[str] = (), **kwargs: Any) -> Any:
+    @around(fsdp_utils, f"{action}_fsdp_model", why=_why(action, why), until="Never.")
+    def patch(original: Original, *args: Any, excluded_parameter_names: Iterable[str] = (), **kwargs: Any) -> object:
         from accelerate_kt.checkpoint import fsdp
 
         if len(args) == 7 and isinstance(args[6], Iterable):  # the earlier fork had the names where `use_dcp` is now
             excluded_parameter_names, args = args[6], args[:6]
-        return getattr(fsdp, f"{action}_model")(_call(original, args, kwargs), excluded_parameter_names)
+        call = fsdp.Call.of(original, args, kwargs, excluded_parameter_names=excluded_parameter_names)
+        return (fsdp.load_model if action == "load" else fsdp.save_model)(call)
 
     return patch
 
 
-def _for_optimizer(action: str) -> Patch:
-    @around(fsdp_utils, f"{action}_fsdp_optimizer", why="torch cannot store split experts by itself.", until="Never.")
-    def patch(original: Original, *args: Any, **kwargs: Any) -> Any:
-        from accelerate_kt.checkpoint import fsdp, state_dict
+def _optimizer_patch(action: str) -> Patch:
+    why = "torch cannot store split experts by itself."
 
-        return fsdp.handle_optimizer(_call(original, args, kwargs), getattr(state_dict, f"{action}_optimizer"))
+    @around(fsdp_utils, f"{action}_fsdp_optimizer", why=_why(action, why), until="Never.")
+    def patch(original: Original, *args: Any, **kwargs: Any) -> object:
+        from accelerate_kt.checkpoint import fsdp
+
+        call = fsdp.Call.of(original, args, kwargs)
+        return (fsdp.load_optimizer if action == "load" else fsdp.save_optimizer)(call)
 
     return patch
 
 
-save_model = _for_model("save")
-load_model = _for_model("load")
-save_optimizer = _for_optimizer("save")
-load_optimizer = _for_optimizer("load")
+save_model = _model_patch("save")
+load_model = _model_patch("load")
+save_optimizer = _optimizer_patch("save")
+load_optimizer = _optimizer_patch("load")
+
+
+@around(
+    fsdp_utils,
+    "merge_fsdp_weights",
+    why="It runs whatever code a sharded checkpoint holds, and opens whatever file its `.metadata` names.",
+    until="torch reads sharded checkpoints without running code or leaving their folder.",
+)
+def merge_fsdp_weights(original: Original, *args: Any, **kwargs: Any) -> None:
+    from accelerate_kt.checkpoint.storage import reading_safely
+
+    with reading_safely(ranks=None):  # only the main process reads
+        original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Changing a folder so that a kill or a power cut leaves it as it was, or as it should become.
+"""Atomic updates of a folder: a kill or a power cut leaves it as it was, or as it should become.
 
 A new folder appears by one rename. One that exists may be a mount point, or hold other files, so it cannot be
 swapped. Its new files are declared complete by one rename, then moved in. Whoever comes next finishes that move.
@@ -24,12 +24,12 @@ _OUTDATED = ".outdated.json"
 
 
 def draft_of(folder: Path) -> Path:
-    """Where to write what `folder` is to hold. It has the same name, and lies hidden on the same file system."""
+    """Return the hidden folder in which to write `folder`'s new files. It has the same name and file system."""
     return (folder if folder.exists() else folder.parent) / f".{folder.name}{UNFINISHED}" / folder.name
 
 
 def make_draft(draft: Path) -> None:
-    """Make the folder. Where it is to replace files, whose permissions it gets later, only the user can enter it."""
+    """Create a draft. One that will replace files is private to the user, since it gets their permissions later."""
     require_no_links([draft.parent, draft])
     draft.mkdir(parents=True, exist_ok=True)
     if draft.parent.parent.name == draft.name:
@@ -38,30 +38,31 @@ def make_draft(draft: Path) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
+    """Return the relative names of all files under `folder`, sorted."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def publish(draft: Path, folder: Path, outdated: Iterable[str]) -> None:
-    """Give `folder` the draft's files. Of its own it loses the `outdated` ones, and keeps the rest."""
-    _hand_over_neighbors(draft, folder.parent)
+    """Move the draft's files into `folder` atomically. Of the files that it has, only the `outdated` are deleted."""
+    _move_siblings(draft, folder.parent)
     for path in (*draft.rglob("*"), draft):
-        _flush(path)
+        _fsync(path)
     if not folder.exists():
         draft.rename(folder)
-        _flush(folder.parent)
+        _fsync(folder.parent)
         shutil.rmtree(draft.parent)
         return
     finish_publishing(folder)
     _require_movable(draft, folder)
     gone = sorted(set(outdated) - set(files_in(draft)))
     _keep_permissions(draft, folder, gone)
-    note = draft.parent / _OUTDATED
-    note.write_text(json.dumps(gone), "utf-8")
-    _flush(note)
+    listing = draft.parent / _OUTDATED
+    listing.write_text(json.dumps(gone), "utf-8")
+    _fsync(listing)
     draft.rename(draft.with_name(_NEW))
-    _flush(draft.parent)
+    _fsync(draft.parent)
     draft.parent.rename(folder / _INCOMING)
-    _flush(folder)
+    _fsync(folder)
     finish_publishing(folder)
 
 
@@ -71,7 +72,7 @@ def _require_movable(draft: Path, folder: Path) -> None:
 
 
 def _keep_permissions(draft: Path, folder: Path, gone: list[str]) -> None:
-    """A file gets those of the one that it replaces. One with a new name is no more open than the old ones were."""
+    """Give each file the permissions of the one that it replaces. A new one is no more open than the old ones."""
     names = files_in(draft)
     modes = [(folder / name).stat().st_mode for name in (*names, *gone) if (folder / name).is_file()]
     allowed = functools.reduce(operator.or_, modes, stat.S_IRWXU) if modes else -1
@@ -83,6 +84,7 @@ def _keep_permissions(draft: Path, folder: Path, gone: list[str]) -> None:
 
 
 def inherit_permissions(new: Path, old: Path) -> None:
+    """Give `new` the group and mode of `old`."""
     status = old.stat()
     mode = status.st_mode
     if new.stat().st_gid != status.st_gid:
@@ -98,8 +100,8 @@ def _set_mode(path: Path, mode: int) -> None:
         path.chmod(mode & 0o777)
 
 
-def _hand_over_neighbors(draft: Path, parent: Path) -> None:
-    """A hook may write beside the folder that it is given."""
+def _move_siblings(draft: Path, parent: Path) -> None:
+    """Move into `parent` whatever a save hook has written beside the draft."""
     for path in [path for path in draft.parent.iterdir() if path != draft and not path.name.startswith(".")]:
         for name in files_in(path) if path.is_dir() else [""]:
             (parent / path.name / name).parent.mkdir(parents=True, exist_ok=True)
@@ -108,6 +110,7 @@ def _hand_over_neighbors(draft: Path, parent: Path) -> None:
 
 
 def finish_publishing(folder: Path) -> None:
+    """Move in the files of an update that has been declared complete, if there is one."""
     incoming = folder / _INCOMING
     require_no_links([incoming])
     if not incoming.exists():
@@ -125,29 +128,30 @@ def finish_publishing(folder: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         (draft / path.relative_to(folder)).replace(path)
     for parent in {folder, *(path.parent for path in moved)}:
-        _flush(parent)
+        _fsync(parent)
     remove(incoming)
 
 
 def is_publishing(folder: Path) -> bool:
+    """Return whether a complete update is still to be moved into `folder`."""
     return (folder / _INCOMING).exists()
 
 
 def remove(folder: Path) -> None:
-    """Half a folder is never left under its name."""
+    """Delete a folder, after hiding it so that a kill cannot leave half of it under its name."""
     hidden = folder.with_name(f".{folder.name}{_REMOVED}")
     shutil.rmtree(hidden, ignore_errors=True)
     shutil.rmtree(folder.rename(hidden), ignore_errors=True)
 
 
 def remove_leftovers(parent: Path, pattern: str) -> None:
-    """What kills have left of the folders whose names match."""
+    """Delete the drafts and half-deleted folders that kills have left, for folder names that match `pattern`."""
     for suffix in (UNFINISHED, _REMOVED):
         for path in parent.glob(f".{pattern}{suffix}"):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     if os.name == "nt":  # which opens neither folders nor, for flushing, files to read
         return
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""Making one saved model of several that each hold some of its weights, without holding those weights."""
+"""Consolidating a model that was saved in parts into one set of files, without loading its weights."""
 
 import json
 import math
@@ -11,14 +11,14 @@ from accelerate_kt.checkpoint.storage import map_torch_file, outline_of, streami
 from accelerate_kt.utils.weight_files import SAFE, ModelFiles
 
 _METADATA = "__metadata__"
-_COPIED_BYTES = 2**24
+_COPY_BUFFER_BYTES = 2**24
 
 
-def consolidate(places: list[Path], files: ModelFiles, shard_bytes: int) -> None:
-    """Leave all weights in the first place. Neighboring files become one, as long as that fits in `shard_bytes`."""
+def consolidate(folders: list[Path], files: ModelFiles, shard_bytes: int) -> None:
+    """Move the weights of all folders into the first, and merge neighboring files up to `shard_bytes`."""
     groups: list[list[Path]] = []
     filled = 0
-    for file in [file for place in places for file in files.found_in(place)]:
+    for file in [file for folder in folders for file in files.found_in(folder)]:
         if not groups or filled + file.stat().st_size > shard_bytes:
             groups.append([])
             filled = 0
@@ -26,23 +26,23 @@ def consolidate(places: list[Path], files: ModelFiles, shard_bytes: int) -> None
         filled += file.stat().st_size
     names = [files.shard(n, len(groups)) for n in range(1, len(groups) + 1)] if len(groups) > 1 else [files.single]
     # Elsewhere at first, since a file that is yet to be read may have one of these names.
-    joined = places[0].parent / ".joined"
-    joined.mkdir()
+    staging = folders[0].parent / ".merged"
+    staging.mkdir()
     weight_map: dict[str, str] = {}
     for name, group in zip(names, groups, strict=True):
         weight_map |= {key: name for file in group for key in _keys(file)}
-        _merge(group, joined / name)
-    size = sum((joined / name).rename(places[0] / name).stat().st_size for name in names)
-    (places[0] / files.index_file).unlink(missing_ok=True)
+        _merge(group, staging / name)
+    size = sum((staging / name).rename(folders[0] / name).stat().st_size for name in names)
+    (folders[0] / files.index_file).unlink(missing_ok=True)
     if len(groups) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        (places[0] / files.index_file).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
-    for place in (*places[1:], joined):
-        shutil.rmtree(place)
+        (folders[0] / files.index_file).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+    for folder in (*folders[1:], staging):
+        shutil.rmtree(folder)
 
 
 def _keys(file: Path) -> list[str]:
-    return [key for key in (_header(file)[0] if file.suffix == SAFE.suffix else _map_own(file)) if key != _METADATA]
+    return [key for key in (_header(file)[0] if file.suffix == SAFE.suffix else _map_trusted(file)) if key != _METADATA]
 
 
 def _merge(group: list[Path], path: Path) -> None:
@@ -55,19 +55,21 @@ def _merge(group: list[Path], path: Path) -> None:
 
 
 def _merge_pickled(group: list[Path], path: Path) -> None:
-    def values() -> Iterator[tuple[tuple[str], Any]]:
+    def values() -> Iterator[tuple[tuple[str], object]]:
         for file in group:
-            yield from (((key,), value) for key, value in _map_own(file).items())
+            yield from (((key,), value) for key, value in _map_trusted(file).items())
 
-    streaming_save(path, {key: v for file in group for key, v in outline_of(_map_own(file)).items()}, values())
+    outline = {key: value for file in group for key, value in outline_of(_map_trusted(file)).items()}
+    streaming_save(path, outline, values())
 
 
-def _map_own(file: Path) -> dict[str, Any]:
-    return map_torch_file(file, weights_only=False)  # just written here, and a module's extra state may be any object
+def _map_trusted(file: Path) -> dict[str, Any]:
+    """Map a file that this process has just written, in which a module's extra state may be any object."""
+    return map_torch_file(file, weights_only=False)
 
 
 def _header(file: Path) -> tuple[dict[str, Any], int]:
-    """Of a safetensors file, and where its data starts."""
+    """Return a safetensors file's header, and the offset at which its data starts."""
     with file.open("rb") as stream:
         return json.loads(stream.read(int.from_bytes(stream.read(8), "little"))), stream.tell()
 
@@ -82,7 +84,7 @@ def _merge_safetensors(group: list[Path], path: Path) -> None:
             begin, end = entry["data_offsets"]
             header[key] = entry
             pieces.append((key, file, start + begin, end - begin))
-    # The format allows no gaps, so the widest types go first to keep every tensor aligned.
+    # The format allows no gaps, so the largest item sizes go first to keep every tensor aligned.
     pieces.sort(key=lambda piece: -piece[3] // max(math.prod(header[piece[0]]["shape"]), 1))
     offset = 0
     for key, _, _, size in pieces:
@@ -95,5 +97,5 @@ def _merge_safetensors(group: list[Path], path: Path) -> None:
         for _, file, position, size in pieces:
             with file.open("rb") as source:
                 source.seek(position)
-                for done in range(0, size, _COPIED_BYTES):
-                    target.write(source.read(min(_COPIED_BYTES, size - done)))
+                for done in range(0, size, _COPY_BUFFER_BYTES):
+                    target.write(source.read(min(_COPY_BUFFER_BYTES, size - done)))

@@ -1,11 +1,7 @@
-"""Giving a resumed epoch the order that it had.
+"""Resuming a data loader in the order that its interrupted epoch had.
 
 A shuffled order follows from the random state at the start of the epoch, which upstream does not save. So each
-prepared loader remembers that state, and the first pass after a load starts from it.
-
-The global generators that a sampler may shuffle with, in types that load without running pickled code.
-
-Persistent workers. Starting them draws a seed, which a resumed job must not draw a second time.
+prepared loader records that state, and the first pass after a load replays it.
 """
 
 import copy
@@ -13,74 +9,92 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderAdapter
 from accelerate.state import AcceleratorState
 from torch.utils._pytree import tree_map_only
 
 from accelerate_kt.utils.overriding import overridden
+from accelerate_kt.utils.record import record_of, update_record
 
-_RUNNING = "_kt_running_epoch"  # the loader that is being iterated, and the state from which it started
-_REPLAY = "_kt_replayed_state"  # for the first pass after a load. Empty if that starts a new epoch.
-_LEFT = "_kt_left_epoch"  # the state from which an epoch started that the script broke out of
-_RESUMABLE = "_kt_resumable_epoch"  # the same, from a checkpoint
-_SOURCE = "_kt_source_loader"
-RNG_KEYS = ("replay", "python", "numpy")  # as stored. The first is torch's, and earlier files have only that.
-_START = (*RNG_KEYS, "had_workers")
+Batch = TypeVar("Batch")
+LoaderState = dict[str, Any]  # as stored in `data_order_RANK.bin`: tensors and plain values only
+
+# The global generators that a sampler may shuffle with, by their stored keys. "replay" is torch's.
+_RNG_SETTERS: dict[str, Callable[[Any], object]] = {
+    "replay": torch.set_rng_state,
+    "python": random.setstate,
+    "numpy": np.random.set_state,
+}
 
 
-def is_kept() -> bool:
+def tracks_order() -> bool:
+    """Return whether loaders record their order, which they do with KT on."""
     return AcceleratorState._shared_state.get("kt_config") is not None
 
 
-def link(shorter: Any, loader: Any, skips: bool) -> None:
-    """`skip_first_batches` makes a copy, but checkpoints know only the loader that was prepared."""
-    source = vars(shorter)[_SOURCE] = vars(loader).get(_SOURCE, loader)
-    if skips and (left := vars(source).pop(_RESUMABLE, None)):  # so the script goes on with it, and not with a new one
-        _restore_order(source, left)
-    shorter.iteration = source.iteration  # 1.14 starts a copy at epoch 0
+def prepared_loaders(accelerator: Accelerator) -> list[DataLoaderAdapter]:
+    """Return the loaders that `prepare` has wrapped."""
+    return [loader for loader in accelerator._dataloaders if hasattr(loader, "base_dataloader")]
 
 
-def remembering(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    source = vars(loader).get(_SOURCE, loader)
-    replay = vars(source).pop(_REPLAY, None)
-    vars(source).update({_LEFT: None, _RESUMABLE: None})
+def link_to_source(shortened: DataLoaderAdapter, loader: DataLoaderAdapter, skips: bool) -> None:
+    """Tie the copy that `skip_first_batches` made to the prepared loader, which is the one that checkpoints know."""
+    source = _source_of(loader)
+    update_record(shortened, source_loader=source)
+    if skips and (epoch := record_of(source).get("resumable_epoch")):  # the script goes on with the epoch that it left
+        update_record(source, resumable_epoch=None)
+        _restore_order(source, epoch)
+    shortened.iteration = source.iteration  # 1.14 starts a copy at epoch 0
+
+
+def _source_of(loader: DataLoaderAdapter) -> DataLoaderAdapter:
+    return record_of(loader).get("source_loader", loader)
+
+
+def iterate(loader: DataLoaderAdapter, batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yield one epoch's `batches`, and record the state that it starts from. After a load, that is the saved one."""
+    source = _source_of(loader)
+    replay = record_of(source).get("replayed_state")
+    update_record(source, replayed_state=None, left_epoch=None, resumable_epoch=None)
     # The first pass after a load stands for one over the prepared loader, even if it is over a copy.
     had_workers = workers_have_started(loader if replay is None else source)
     had_workers = (replay or {}).get("had_workers", had_workers)
     # The order is drawn with the first batch. Dropout must then go on from the checkpoint's state.
-    with starting_from_rng_state(replay or {}):
-        start = _snapshot(source, loader.iteration, rng_state() | {"had_workers": had_workers})
-        with starting_workers(loader, again=had_workers):
+    with _using_rng_state(replay or {}):
+        start = _snapshot(source, loader.iteration, _rng_state() | {"had_workers": had_workers})
+        with _restarting_workers(loader) if had_workers else nullcontext():
             first = list(itertools.islice(batches, 1))
-    vars(source)[_RUNNING] = loader, start
+    update_record(source, running_epoch=(loader, start))
     try:
         if first:
             yield first.pop()
         yield from batches
     finally:
-        vars(source).pop(_RUNNING, None)
-        vars(source)[_LEFT] = None if loader.end_of_dataloader else start
+        update_record(source, running_epoch=None, left_epoch=None if loader.end_of_dataloader else start)
     if replay:
         source.iteration = loader.iteration
 
 
-def state_of(loader: Any) -> dict[str, Any]:
+def state_of(loader: DataLoaderAdapter) -> LoaderState:
+    """Return what a checkpoint stores of a prepared loader."""
     position = loader.state_dict() if loader.use_stateful_dataloader else None
-    rest = {"position": position, "left": vars(loader).get(_LEFT), "has_workers": workers_have_started(loader)}
-    return _order_of(loader) | rest
+    record = record_of(loader)
+    running: tuple[DataLoaderAdapter, LoaderState] | None = record.get("running_epoch")
+    if running is None:
+        order = _snapshot(loader, loader.iteration, record.get("replayed_state"))
+    else:
+        iterated, start = running
+        order = _snapshot(loader, iterated.iteration + 1, None) if iterated.end_of_dataloader else start
+    return order | {"position": position, "left": record.get("left_epoch"), "has_workers": workers_have_started(loader)}
 
 
-def _order_of(loader: Any) -> dict[str, Any]:
-    if _RUNNING not in vars(loader):
-        return _snapshot(loader, loader.iteration, vars(loader).get(_REPLAY))
-    running, start = vars(loader)[_RUNNING]
-    return _snapshot(loader, running.iteration + 1, None) if running.end_of_dataloader else start
-
-
-def restore(loader: Any, state: dict[str, Any], with_position: bool) -> None:
+def restore(loader: DataLoaderAdapter, state: LoaderState, with_position: bool) -> None:
+    """Make the loader's next pass repeat the saved epoch. `with_position` lets a stateful loader skip ahead in it."""
     restore_workers(loader, state.get("has_workers", False))
     if with_position and state["position"] and loader.use_stateful_dataloader:
         position, state = state["position"], state["left"] or state
@@ -89,89 +103,89 @@ def restore(loader: Any, state: dict[str, Any], with_position: bool) -> None:
             with torch.random.fork_rng(devices=[]):
                 loader.base_dataloader.state_dict()
     _restore_order(loader, state)
-    vars(loader).update(dict.fromkeys((_LEFT, _RESUMABLE), state.get("left")))
+    update_record(loader, left_epoch=state.get("left"), resumable_epoch=state.get("left"))
 
 
-def load_position(loader: Any, position: dict[str, Any]) -> None:
-    """Load a stateful loader. Upstream's `state_dict` would give its old position until the next batch."""
+def load_position(loader: DataLoaderAdapter, position: dict[str, Any]) -> None:
+    """Load a stateful loader's position. Upstream's `state_dict` would give the old one until the next batch."""
     loader.dl_state_dict = copy.deepcopy(position)
     type(loader).load_state_dict(loader, position)
 
 
-def _restore_order(loader: Any, state: dict[str, Any]) -> None:
+def _snapshot(loader: DataLoaderAdapter, epoch: int, start: LoaderState | None) -> LoaderState:
+    generators = {role: generator.get_state() for role, generator in _generators(loader).items()}
+    seed = getattr(_innermost_sampler(loader), "initial_seed", None)
+    return {"epoch": epoch, "generators": generators, "sampler_seed": seed, "replay": None} | (start or {})
+
+
+def _restore_order(loader: DataLoaderAdapter, state: LoaderState) -> None:
     loader.set_epoch(state["epoch"])
     for role, generator in _generators(loader).items():
         if role in state["generators"]:
             generator.set_state(state["generators"][role])
-    if state["sampler_seed"] is not None and hasattr(_sampler(loader), "initial_seed"):
-        _sampler(loader).initial_seed = state["sampler_seed"]
-    vars(loader)[_REPLAY] = {key: state[key] for key in _START if state.get(key) is not None}
+    if state["sampler_seed"] is not None and hasattr(sampler := _innermost_sampler(loader), "initial_seed"):
+        sampler.initial_seed = state["sampler_seed"]
+    replayed = {key: state[key] for key in (*_RNG_SETTERS, "had_workers") if state.get(key) is not None}
+    update_record(loader, replayed_state=replayed)
 
 
-def _snapshot(loader: Any, epoch: int, start: dict[str, Any] | None) -> dict[str, Any]:
-    generators = {role: generator.get_state() for role, generator in _generators(loader).items()}
-    seed = getattr(_sampler(loader), "initial_seed", None)
-    return {"epoch": epoch, "generators": generators, "sampler_seed": seed, "replay": None} | (start or {})
-
-
-def _sampler(loader: Any) -> Any:
-    """The innermost one."""
+def _innermost_sampler(loader: DataLoaderAdapter) -> object:
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while hasattr(sampler, "batch_sampler") or hasattr(sampler, "sampler"):
         sampler = sampler.batch_sampler if hasattr(sampler, "batch_sampler") else sampler.sampler
     return sampler
 
 
-def _generators(loader: Any) -> dict[str, torch.Generator]:
-    owners = {"loader": loader, "sampler": _sampler(loader), "dataset": getattr(loader.dataset, "dataset", None)}
+def _generators(loader: DataLoaderAdapter) -> dict[str, torch.Generator]:
+    dataset = getattr(loader.dataset, "dataset", None)
+    owners = {"loader": loader, "sampler": _innermost_sampler(loader), "dataset": dataset}
     found = {role: getattr(owner, "generator", None) for role, owner in owners.items()}
     return {role: generator for role, generator in found.items() if isinstance(generator, torch.Generator)}
 
 
-def rng_state() -> dict[str, Any]:
+def _rng_state() -> LoaderState:
     numpy = tree_map_only(np.ndarray, np.ndarray.tolist, np.random.get_state(legacy=False))
     return {"replay": torch.get_rng_state(), "python": random.getstate(), "numpy": numpy}
 
 
 @contextmanager
-def starting_from_rng_state(state: Mapping[str, Any]) -> Iterator[None]:
-    """Afterwards each generator that `state` has is back where it was."""
-    before = rng_state()
-    _set(state)
+def _using_rng_state(state: Mapping[str, object]) -> Iterator[None]:
+    """Set each global generator that `state` has, and put it back afterwards."""
+    before, keys = _rng_state(), state.keys() & _RNG_SETTERS.keys()
+    for key in keys:
+        _RNG_SETTERS[key](state[key])
     try:
         yield
     finally:
-        _set({key: before[key] for key in RNG_KEYS if key in state})
+        for key in keys:
+            _RNG_SETTERS[key](before[key])
 
 
-def _set(state: Mapping[str, Any]) -> None:
-    setters: list[Callable[[Any], Any]] = [torch.set_rng_state, random.setstate, np.random.set_state]
-    for key, setter in zip(RNG_KEYS, setters, strict=True):
-        if key in state:
-            setter(state[key])
+def workers_have_started(loader: DataLoaderAdapter) -> bool:
+    """Return whether the loader's persistent workers have started, in this job or in the one that it resumes.
+
+    Starting them draws a seed, which a resumed job must not draw a second time.
+    """
+    if not _has_persistent_workers(loader):
+        return False
+    return record_of(loader).get("workers_started", False) or loader.base_dataloader._iterator is not None
 
 
-_STARTED = "_kt_workers_started"  # by the job that saved the checkpoint
-
-
-def workers_have_started(loader: Any) -> bool:
-    return _persist(loader) and (vars(loader).get(_STARTED, False) or loader.base_dataloader._iterator is not None)
-
-
-def restore_workers(loader: Any, started: bool) -> None:
-    vars(loader)[_STARTED] = started
-    if _persist(loader) and not started:
+def restore_workers(loader: DataLoaderAdapter, started: bool) -> None:
+    """Record whether the persistent workers had `started` at the checkpoint. If not, drop those that run now."""
+    update_record(loader, workers_started=started)
+    if _has_persistent_workers(loader) and not started:
         loader.base_dataloader._iterator = None
 
 
-def starting_workers(loader: Any, again: bool) -> AbstractContextManager[None]:
-    """Around a pass's first batch. If workers start `again`, their seed comes from a copy of the generator."""
-    if not (again and _persist(loader)):
+def _restarting_workers(loader: DataLoaderAdapter) -> AbstractContextManager[None]:
+    """Let workers that start a second time draw their seed from a copy of the generator."""
+    if not _has_persistent_workers(loader):
         return nullcontext()
-    original = loader.base_dataloader.generator or torch.default_generator
-    return overridden(loader.base_dataloader, generator=original.clone_state())
+    generator = loader.base_dataloader.generator or torch.default_generator
+    return overridden(loader.base_dataloader, generator=generator.clone_state())
 
 
-def _persist(loader: Any) -> bool:
-    """Not with torchdata, which starts and restores its workers by itself."""
+def _has_persistent_workers(loader: DataLoaderAdapter) -> bool:
+    """torchdata's stateful loader does not count, since it starts and restores its workers by itself."""
     return hasattr(loader, "base_dataloader") and loader.persistent_workers and not loader.use_stateful_dataloader

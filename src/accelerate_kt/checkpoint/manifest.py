@@ -1,42 +1,62 @@
-"""`kt_checkpoint.json`, which lists a checkpoint's files. docs/checkpoints.md describes the format."""
+"""The manifest, `kt_checkpoint.json`, which lists a checkpoint's files. docs/checkpoints.md describes the format."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from accelerate_kt.checkpoint.atomic import UNFINISHED, inherit_permissions, is_publishing
-from accelerate_kt.utils.paths import require_inside
+from accelerate_kt.utils.paths import StrPath, require_inside
 from accelerate_kt.utils.weight_files import TRAINED
 
 NAME = "kt_checkpoint.json"
 FORMAT_VERSION = 1
-_FIELDS = {"id": str, "ranks": int, "writer": int, "files": dict, "models": list}
-
-Manifest = dict[str, Any]
+_FIELD_TYPES = {"id": str, "ranks": int, "writer": int, "files": dict, "models": list}
 
 
-def data_order(rank: int) -> str:
-    return f"data_order_{rank}.bin"
+class FileEntry(TypedDict):
+    bytes: int
+    sha256: str
 
 
-def write(folder: Path, fields: Manifest) -> None:
-    unfinished = folder / f".{NAME}{UNFINISHED}"  # it may replace a whole checkpoint's
+class ModelEntry(TypedDict, total=False):
+    """A model's `CheckpointPlan`, as stored. The last three keys are optional."""
+
+    base: str | None
+    adapters: dict[str, dict[str, Any]]  # PEFT's configurations
+    left_out: dict[str, int]  # each weight's digest
+    left_out_checksum: str
+    expert_format: str | None
+    stream_threshold: int | None
+
+
+class Manifest(TypedDict):
+    id: str  # random, and the same on every machine
+    ranks: int
+    writer: int  # the first rank that sees this folder
+    files: dict[str, FileEntry]
+    models: list[ModelEntry]
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    """Write the folder's manifest atomically, since it may replace that of a whole checkpoint."""
+    unfinished = folder / f".{NAME}{UNFINISHED}"
     unfinished.unlink(missing_ok=True)  # a link would be written through
-    unfinished.write_text(json.dumps({"format_version": FORMAT_VERSION} | fields, indent=1) + "\n", "utf-8")
+    unfinished.write_text(json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1) + "\n", "utf-8")
     if (folder / NAME).exists():
         inherit_permissions(unfinished, folder / NAME)
     unfinished.replace(folder / NAME)
 
 
-def is_in(folder: Any) -> bool:
+def is_in(folder: StrPath | None) -> bool:
+    """Return whether the folder has a manifest."""
     return folder is not None and Path(folder, NAME).expanduser().exists()
 
 
 def read(folder: Path) -> Manifest | None:
-    """None for a checkpoint without one, such as upstream writes."""
+    """Read and validate the folder's manifest. Returns None if there is none, as in upstream's checkpoints."""
     path = folder / NAME
     if not path.exists():
         return None
@@ -47,7 +67,7 @@ def read(folder: Path) -> Manifest | None:
                 f"{path} has format version {manifest['format_version']}, and this accelerate-kt reads up to "
                 f"{FORMAT_VERSION}. Install a newer one."
             )
-        if wrong := [name for name, kind in _FIELDS.items() if not isinstance(manifest[name], kind)]:
+        if wrong := [name for name, kind in _FIELD_TYPES.items() if not isinstance(manifest[name], kind)]:
             raise TypeError(wrong[0])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Restore it, or load another checkpoint.") from error
@@ -55,69 +75,33 @@ def read(folder: Path) -> Manifest | None:
     return manifest
 
 
-def measure(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+def read_if_valid(folder: Path) -> Manifest | None:
+    """Like `read`, but return None for a manifest that cannot be read, whose checkpoint can still be saved over."""
+    with suppress(ValueError, NotImplementedError):
+        return read(folder)
+    return None
+
+
+def measure(folder: Path, names: Iterable[str]) -> dict[str, FileEntry]:
+    """Return the size and hash of each named file."""
     return {name: {"bytes": (folder / name).stat().st_size, "sha256": _sha256(folder / name)} for name in names}
 
 
-def earlier_in(folder: Path) -> Manifest:
-    """Empty if there is none. A checkpoint that cannot be read can still be written over."""
-    with suppress(ValueError, NotImplementedError):
-        return read(folder) or {}
-    return {}
-
-
-def amended(earlier: Manifest, later: Manifest, removed: Iterable[str] = ()) -> Manifest:
-    """For a checkpoint that something else has written into."""
-    files = {name: earlier["files"][name] for name in sorted(earlier["files"].keys() - set(removed))} | later["files"]
-    for old, new in zip(earlier["models"], later.get("models", ()), strict=False):
-        new["left_out"] = old["left_out"] | new["left_out"]
-    return earlier | later | {"files": files}
-
-
-@contextmanager
-def amending(folder: Any) -> Iterator[None]:
-    """A checkpoint in `folder` stays loadable when the block replaces its files. For one rank alone."""
-    folder = Path(folder).expanduser()
-    earlier = earlier_in(folder)
-    before = _stamps(folder, earlier.get("files", ()))
-    yield
-    after = _stamps(folder, before)
-    if after != before:
-        replaced = measure(folder, [name for name in after if after[name] != before[name]])
-        write(folder, amended(earlier, {"files": replaced}, removed=before.keys() - after.keys()))
-
-
-def set_weights_aside(folder: Any) -> None:
-    """Rename the weights of one process's checkpoint, if they have the name of a model that is about to be saved."""
-    folder = Path(folder).expanduser()
-    for files, aside in TRAINED.items():
-        earlier = earlier_in(folder)
-        if earlier and earlier["ranks"] == 1 and files.single in earlier["files"] and (folder / files.single).is_file():
-            (folder / files.single).replace(folder / aside.single)
-            moved = {"files": {aside.single: earlier["files"][files.single]}}
-            write(folder, amended(earlier, moved, removed=[files.single]))
-
-
-def _stamps(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    stats = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
-    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
-
-
 def check_files(folder: Path, manifest: Manifest, share: slice) -> None:
-    """Every file's size, and the content of a share of them."""
+    """Check every file's size, and the hashes of a `share` of the files, so that ranks can divide that work."""
     files = manifest["files"]
     for name, expected in files.items():
         if not (folder / name).is_file():
-            raise FileNotFoundError(_complaint(folder, name, "is missing"))
+            raise FileNotFoundError(_bad_file(folder, name, "is missing"))
         if (size := (folder / name).stat().st_size) != expected["bytes"]:
-            raise ValueError(_complaint(folder, name, f"has {size:,} bytes, but was saved with {expected['bytes']:,}"))
+            raise ValueError(_bad_file(folder, name, f"has {size:,} bytes, but was saved with {expected['bytes']:,}"))
     for name in sorted(files, key=lambda name: -files[name]["bytes"])[share]:
         if _sha256(folder / name) != files[name]["sha256"]:
-            raise ValueError(_complaint(folder, name, "is damaged, or belongs to another checkpoint"))
+            raise ValueError(_bad_file(folder, name, "is damaged, or belongs to another checkpoint"))
 
 
 def verify(folder: Path) -> Manifest | None:
-    """For a process that is alone, and that must not change the folder."""
+    """Read the manifest and check all its files, in one process and without changing the folder."""
     if is_publishing(folder):
         raise ValueError(f"{folder} is being saved over. Wait, or if that job was killed, resume it first.")
     if manifest := read(folder):
@@ -125,7 +109,45 @@ def verify(folder: Path) -> Manifest | None:
     return manifest
 
 
-def _complaint(folder: Path, name: str, fault: str) -> str:
+@contextmanager
+def amending(folder: StrPath, whole_model: bool = False) -> Iterator[None]:
+    """Keep a checkpoint in `folder` loadable while the block saves a model or an adapter there. For one rank only.
+
+    The files that the block replaces, such as `config.json`, get new entries. A `whole_model` may take the name of
+    the checkpoint's weights, so those are renamed first.
+    """
+    folder = Path(folder).expanduser()
+    if whole_model:
+        set_weights_aside(folder)
+    manifest = read_if_valid(folder)
+    before = _stamps(folder, manifest["files"] if manifest else ())
+    yield
+    if manifest and (after := _stamps(folder, before)) != before:
+        for name in before.keys() - after.keys():
+            del manifest["files"][name]
+        manifest["files"] |= measure(folder, [name for name in after if after[name] != before[name]])
+        write(folder, manifest)
+
+
+def set_weights_aside(folder: StrPath) -> None:
+    """Rename the weights of a one-process checkpoint from `model.safetensors` to `trained_weights.safetensors`."""
+    folder = Path(folder).expanduser()
+    manifest = read_if_valid(folder)
+    if manifest is None or manifest["ranks"] > 1:
+        return
+    for whole, trained in TRAINED.items():
+        if whole.single in manifest["files"] and (folder / whole.single).is_file():
+            (folder / whole.single).replace(folder / trained.single)
+            manifest["files"][trained.single] = manifest["files"].pop(whole.single)
+            write(folder, manifest)
+
+
+def _stamps(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    stats = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
+    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+
+
+def _bad_file(folder: Path, name: str, fault: str) -> str:
     return (
         f"{folder / name} {fault}, so nothing was loaded. Restore it, or load another checkpoint. If you changed it "
         f"on purpose, take its entry out of {NAME}."

@@ -1,72 +1,85 @@
-"""`Accelerator.save_state` and `load_state` with KT on. Upstream still writes the files, into a draft.
+"""`Accelerator.save_state` and `load_state`, with KT on or for a checkpoint that has a manifest.
 
-The weights' files that upstream's `save_state` writes in one plain process.
-
-Reading the state of objects that were registered for checkpointing. Upstream unpickles it without any limit.
+Upstream still writes the small files, such as the scheduler's and the random state, and reads them back.
 """
 
 import functools
 import os
-import pickle
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import accelerate.accelerator
-import numpy as np
 import torch
-from accelerate.utils import fsdp2_canonicalize_names, load
+from accelerate import Accelerator
+from accelerate.utils import fsdp2_canonicalize_names
 from accelerate.utils.constants import SCALER_NAME, SCHEDULER_NAME
 from torch import Tensor, nn
 
-from accelerate_kt.checkpoint import base_model, commit, dataloader, manifest
-from accelerate_kt.checkpoint.fsdp import checkpointing_all_but
+from accelerate_kt.checkpoint import commit, dataloader, fsdp, manifest
+from accelerate_kt.checkpoint.dataloader import prepared_loaders
 from accelerate_kt.checkpoint.load import Checkpoint
+from accelerate_kt.checkpoint.plan import CheckpointPlan, without_frozen_experts
+from accelerate_kt.checkpoint.storage import load_plain_values
 from accelerate_kt.kt_kernel.rank_local import has_rank_local
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.weights.storage import dequantized
-from accelerate_kt.patching.patch import activate
-from accelerate_kt.utils.overriding import overridden, shadowed
-from accelerate_kt.utils.weight_files import SAFE, TRAINED
+from accelerate_kt.patches.instances.checkpoint import (
+    GET_STATE_DICT,
+    LOAD_CUSTOM_STATE,
+    LOADER_LOAD_STATE_DICT,
+    SAVE_ACCELERATOR_STATE,
+)
+from accelerate_kt.patching.patch import Original, activate
+from accelerate_kt.utils.overriding import overridden
+from accelerate_kt.utils.paths import StrPath
+from accelerate_kt.utils.weight_files import RANDOM_STATE, SAFE, TRAINED, custom_state_file, data_order_file
 
 
-def save_state(accelerator: Any, upstream: Callable[..., Any], output_dir: Any, *args: Any, **kwargs: Any) -> Path:
+def save_state(
+    accelerator: Accelerator, upstream: Original, output_dir: StrPath | None, *args: Any, **kwargs: Any
+) -> Path:
+    """Save a checkpoint atomically, without unchanged frozen experts, and then delete old ones. Collective."""
     project = accelerator.project_configuration
     is_automatic = project.automatic_checkpoint_naming
-    if not is_automatic and output_dir is None:
+    if is_automatic:
+        output_dir = _run_folder(accelerator) / f"checkpoint_{project.iteration}"
+    elif output_dir is None:
         raise ValueError("Give `save_state` a folder, or set `automatic_checkpoint_naming` in ProjectConfiguration.")
-    folder = _run_folder(accelerator) / f"checkpoint_{project.iteration}" if is_automatic else Path(output_dir)
+    folder = Path(output_dir)
     with commit.saving(folder) as draft:
         ranks, old = commit.job_ranks(), []
         with ranks.failing_together():
             if is_automatic and draft.is_writer:
-                old = _replaced_by(folder, project.total_limit)
-        left_out = [p for model in accelerator._models for p in base_model.unchanged_frozen_experts(model, ranks)]
-        draft.models = [base_model.describe(model, left_out, ranks) for model in accelerator._models]
+                old = _beyond_limit(folder, project.total_limit)
+        plans = [without_frozen_experts(model, ranks) for model in accelerator._models]
+        draft.models = [plan.manifest_entry(ranks) for plan in plans]
         with ExitStack() as stack:
             stack.enter_context(overridden(project, automatic_checkpoint_naming=False, iteration=project.iteration))
-            stack.enter_context(checkpointing_all_but(left_out))
-            stack.enter_context(saving_without(accelerator, left_out, draft.path, folder))
+            if accelerator.is_fsdp2:
+                stack.enter_context(fsdp.following(plans, accelerate.accelerator))
+            else:
+                stack.enter_context(_following_in_one_process(plans, accelerator, folder))
             for loader in prepared_loaders(accelerator) if ranks.size > 1 else ():  # or all ranks write one file
                 stack.enter_context(overridden(loader, use_stateful_dataloader=False))
             upstream(str(draft.path), *args, **kwargs)
-        if places := [dataloader.state_of(loader) for loader in prepared_loaders(accelerator)]:
-            torch.save(places, draft.path / manifest.data_order(ranks.rank))
+        if states := [dataloader.state_of(loader) for loader in prepared_loaders(accelerator)]:
+            torch.save(states, draft.path / data_order_file(ranks.rank))
     project.iteration += 1
     activate("transformers.saving")
     with ranks.failing_together():
         if is_automatic and draft.is_writer:
-            commit.clear_out(folder.parent, old)
+            commit.remove_old(folder.parent, old)
     return folder
 
 
-def _run_folder(accelerator: Any) -> Path:
+def _run_folder(accelerator: Accelerator) -> Path:
     return Path(accelerator.project_dir, "checkpoints")
 
 
-def _replaced_by(folder: Path, total_limit: int | None) -> list[Path]:
-    """The checkpoints that go once `folder` is whole. Upstream deletes the same ones, but first."""
+def _beyond_limit(folder: Path, total_limit: int | None) -> list[Path]:
+    """Return the checkpoints to delete once `folder` is committed. Upstream deletes the same ones, but first."""
     whole = [other for other in commit.numbered(folder.parent) if commit.is_finished(other)]
     old = [] if total_limit is None else whole[: max(len(whole) + 1 - total_limit, 0)]
     if folder in whole and folder not in old:
@@ -77,52 +90,97 @@ def _replaced_by(folder: Path, total_limit: int | None) -> list[Path]:
     return [other for other in old if other != folder]
 
 
-def prepared_loaders(accelerator: Any) -> list[Any]:
-    return [loader for loader in accelerator._dataloaders if hasattr(loader, "base_dataloader")]
+@contextmanager
+def _following_in_one_process(plans: list[CheckpointPlan], accelerator: Accelerator, folder: Path) -> Iterator[None]:
+    """Bind the plans into the functions with which upstream collects and writes unsharded weights.
+
+    The user's hooks run between the two. They get whole state dicts, and may move, rename or replace entries, so those
+    to leave out are found by name first, and dropped by identity afterwards.
+    """
+    get_state_dict, save_accelerator_state = accelerator.get_state_dict, accelerate.accelerator.save_accelerator_state
+    unmarked = list(plans)  # upstream asks for each model once, in this order, before any hook can
+    left_out: dict[int, Tensor] = {}
+
+    def collect(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        state = get_state_dict(*args, **kwargs)
+        if unmarked:
+            names = unmarked.pop(0).left_out
+            left_out.update({id(value): value for n, value in fsdp2_canonicalize_names(state).items() if n in names})
+        return state
+
+    def write(draft: str, states: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Path:
+        is_partial = [any(id(value) in left_out for value in state.values()) for state in states]
+        for state in states:
+            for name, value in list(state.items()):
+                if id(value) in left_out:
+                    del state[name]
+                elif isinstance(value, Tensor):
+                    state[name] = dequantized(value)
+        location = save_accelerator_state(draft, states, *args, **kwargs)
+        # A file that lacks weights, or that would replace a saved model, must not have a whole model's name.
+        for index, lacks_weights in enumerate(is_partial):
+            for whole, trained in TRAINED.items():
+                if (path := location / whole.of_model(index)).exists() and (lacks_weights or _holds_a_model(folder)):
+                    path.rename(location / trained.of_model(index))
+        return location
+
+    with GET_STATE_DICT.during(accelerator, collect), SAVE_ACCELERATOR_STATE.during(accelerate.accelerator, write):
+        yield
+
+
+def _holds_a_model(folder: Path) -> bool:
+    """Return whether the folder has a saved model, other than the weights of the checkpoint that is being replaced."""
+    names = {name for files in TRAINED for name in (files.single, files.index_file) if (folder / name).exists()}
+    if earlier := manifest.read_if_valid(folder):
+        return bool(names - earlier["files"].keys())
+    is_upstream_checkpoint = (folder / RANDOM_STATE).exists() and not (folder / "config.json").exists()
+    return bool(names) and not (is_upstream_checkpoint and SAFE.index_file not in names)
 
 
 def load_state(
-    accelerator: Any, upstream: Callable[..., Any], input_dir: Any, load_kwargs: Any, **model_options: Any
+    accelerator: Accelerator,
+    upstream: Original,
+    input_dir: StrPath | None,
+    load_kwargs: dict[str, Any] | None,
+    **model_options: Any,
 ) -> None:
+    """Check a checkpoint of any layout and number of ranks against this job, and only then load it. Collective."""
     folder = _latest(accelerator) if input_dir is None else Path(os.path.expanduser(input_dir))
-    checkpoint = open_checkpoint(accelerator, folder)
-    load_kwargs = load_kwargs or {}
+    checkpoint, load_kwargs = Checkpoint(accelerator, folder), load_kwargs or {}
     _require_small_files(accelerator, checkpoint)
-    places = saved_places(accelerator, checkpoint, load_kwargs)
-    custom = _custom_states(accelerator, checkpoint, load_kwargs)
+    loaders = prepared_loaders(accelerator)
+    loader_states = checkpoint.loader_states(**load_kwargs)
+    custom_states = _custom_states(accelerator, folder, load_kwargs.get("weights_only", True))
     has_own_files = any(has_rank_local(model) or kernel_wrappers(model) for model in accelerator._models)
     with ExitStack() as stack:
         stack.enter_context(
-            overridden(accelerate.accelerator, load_custom_state=lambda obj, _, at: obj.load_state_dict(custom[at]))
+            LOAD_CUSTOM_STATE.during(accelerate.accelerator, lambda obj, _, i: obj.load_state_dict(custom_states[i]))
         )
-        for loader in prepared_loaders(accelerator):
-            stack.enter_context(shadowed(loader, load_state_dict=functools.partial(dataloader.load_position, loader)))
-        if has_own_files and checkpoint.is_upstreams_layout:
-            upstream(str(folder), load_kwargs, **model_options)
-        else:
-            _load_checked(accelerator, checkpoint, upstream, load_kwargs, model_options)
-    for loader, place in zip(prepared_loaders(accelerator), places, strict=False):
-        dataloader.restore(loader, place, with_position=checkpoint.has_same_ranks)
+        for loader in loaders:
+            load_position = functools.partial(dataloader.load_position, loader)
+            stack.enter_context(LOADER_LOAD_STATE_DICT.during(loader, load_position))
+        if not (has_own_files and checkpoint.has_upstream_layout):
+            _load_models_and_optimizers(accelerator, checkpoint, load_kwargs, model_options.get("strict", True))
+            hooks = accelerator._load_model_state_pre_hook if accelerator.is_fsdp2 else {}  # otherwise they have run
+            stack.enter_context(overridden(accelerator, _models=[], _optimizers=[], _load_model_state_pre_hook=hooks))
+        upstream(str(folder), load_kwargs, **model_options)
+    for loader, state in zip(loaders, loader_states, strict=False):
+        dataloader.restore(loader, state, with_position=checkpoint.has_same_ranks)
     _continue_numbering(accelerator)
     checkpoint.announce_other_ranks()
     activate("transformers.saving")
 
 
-def open_checkpoint(accelerator: Any, folder: Path) -> Checkpoint:
-    plugin = getattr(accelerator.state, "fsdp_plugin", None)
-    return Checkpoint(folder, prefers_shards="SHARDED" in str(getattr(plugin, "state_dict_type", "")))
-
-
-def _latest(accelerator: Any) -> Path:
+def _latest(accelerator: Accelerator) -> Path:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("Give `load_state` a folder, or set `automatic_checkpoint_naming` in ProjectConfiguration.")
-    if (folder := commit.latest(_run_folder(accelerator), "_")) is None:
+    if (folder := commit.latest_on_rank_0(_run_folder(accelerator), "_")) is None:
         raise FileNotFoundError(f"{_run_folder(accelerator)} holds no whole checkpoint. Start without `load_state`.")
     return folder
 
 
-def _require_small_files(accelerator: Any, checkpoint: Checkpoint) -> None:
-    """Upstream misses these only after it has loaded the weights."""
+def _require_small_files(accelerator: Accelerator, checkpoint: Checkpoint) -> None:
+    """Raise now for the missing files that upstream would notice only after the weights have changed."""
     for index in range(len(accelerator._schedulers)):
         checkpoint.require(f"{SCHEDULER_NAME}_{index}.bin" if index else f"{SCHEDULER_NAME}.bin")
     if accelerator.scaler is not None:
@@ -136,114 +194,36 @@ def _require_small_files(accelerator: Any, checkpoint: Checkpoint) -> None:
         )
 
 
-def _custom_states(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[Any]:
-    paths = [checkpoint.folder / custom_state_file(index) for index in range(len(accelerator._custom_objects))]
+def _custom_states(accelerator: Accelerator, folder: Path, weights_only: bool) -> list[object]:
+    """Read the states of the objects given to `register_for_checkpointing`, which upstream would unpickle freely."""
+    paths = [folder / custom_state_file(index) for index in range(len(accelerator._custom_objects))]
+    remedy = " Or, if you trust the checkpoint, pass `load_kwargs={'weights_only': False}` to `load_state`."
     with commit.job_ranks().failing_together():
-        states = [read_custom_state(path, load_kwargs.get("weights_only", True)) for path in paths]
+        states = [load_plain_values(p, str(p), remedy, map_location="cpu", weights_only=weights_only) for p in paths]
     return states
 
 
-def saved_places(accelerator: Any, checkpoint: Checkpoint, load_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
-    ranks, places = commit.job_ranks(), []
-    with ranks.failing_together():
-        path = checkpoint.folder / manifest.data_order(ranks.rank if checkpoint.has_same_ranks else 0)
-        if prepared_loaders(accelerator) and path.exists():
-            places = load(path, **load_kwargs)
-    return places
-
-
-def _load_checked(
-    accelerator: Any,
-    checkpoint: Checkpoint,
-    upstream: Callable[..., Any],
-    load_kwargs: dict[str, Any],
-    model_options: dict[str, Any],
+def _load_models_and_optimizers(
+    accelerator: Accelerator, checkpoint: Checkpoint, load_kwargs: dict[str, Any], strict: bool
 ) -> None:
-    """Check the weights and optimizers, then load them, and leave the rest to upstream."""
+    """Check all weights and optimizer states first, so that a fault leaves every one as it was."""
     models = list(accelerator._models)
-    left_out = [p for index, model in enumerate(models) for p in checkpoint.left_out_of(model, index)]
+    left_out = [p for index, model in enumerate(models) for p in checkpoint.plan_for(model, index).left_out.values()]
     if not accelerator.is_fsdp2:  # a hook may load a model by itself, and then takes it off the list
         for hook in accelerator._load_model_state_pre_hook.values():
             hook(models, str(checkpoint.folder))
-    strict = model_options.get("strict", True)
-    loaders = [checkpoint.model_loader(model, left_out, index, strict) for index, model in enumerate(models)]
+    loads = [checkpoint.model_loader(model, left_out, index, strict) for index, model in enumerate(models)]
     for index, optimizer in enumerate(accelerator._optimizers):
-        model = accelerator._models[index] if index < len(accelerator._models) else torch.nn.Module()
-        loaders.append(checkpoint.optimizer_loader(model, optimizer, index, **load_kwargs))
-    for loader in loaders:
-        loader()
-    hooks = accelerator._load_model_state_pre_hook if accelerator.is_fsdp2 else {}
-    with overridden(accelerator, _models=[], _optimizers=[], _load_model_state_pre_hook=hooks):
-        upstream(str(checkpoint.folder), load_kwargs, **model_options)
+        model = accelerator._models[index] if index < len(accelerator._models) else nn.Module()
+        loads.append(checkpoint.optimizer_loader(model, optimizer, index, **load_kwargs))
+    for load in loads:
+        load()
 
 
-def _continue_numbering(accelerator: Any) -> None:
-    """Upstream starts again at 0, so later checkpoints would pass for the oldest."""
+def _continue_numbering(accelerator: Accelerator) -> None:
+    """Number later checkpoints after the existing ones. Upstream restarts at 0, so they would pass for the oldest."""
     project = accelerator.project_configuration
     if project.automatic_checkpoint_naming:
-        numbers = [commit.number_of(f) or 0 for f in commit.numbered(_run_folder(accelerator))]
+        numbers = [commit.number_of(folder) or 0 for folder in commit.numbered(_run_folder(accelerator))]
         if numbers := commit.job_ranks().broadcast(numbers):
             project.iteration = max(project.iteration, numbers[-1] + 1)
-
-
-States = list[dict[str, Any]]
-
-
-@contextmanager
-def saving_without(accelerator: Any, left_out: Collection[Tensor], draft: Path, folder: Path) -> Iterator[None]:
-    """Around upstream's call. A file that lacks weights, or that would replace a saved model, gets another name."""
-    parameters = set(left_out)
-    dropped: dict[int, Tensor] = {}
-    is_partial: list[bool] = []
-
-    def before_hooks(models: list[nn.Module], states: States, path: str) -> None:
-        for model, state in zip(models, states, strict=False):
-            names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in parameters]
-            entries = fsdp2_canonicalize_names(state)
-            for name in fsdp2_canonicalize_names(dict.fromkeys(names)).keys() & entries.keys():
-                dropped[id(entries[name])] = entries[name]
-
-    def after_hooks(models: list[nn.Module], states: States, path: str) -> None:
-        """They may have moved, renamed or replaced entries."""
-        for state in states:
-            names = [name for name, value in state.items() if id(value) in dropped]
-            is_partial.append(bool(names))
-            for name in names:
-                del state[name]
-            state.update({name: dequantized(value) for name, value in state.items() if isinstance(value, Tensor)})
-
-    own: list[Callable[..., None]] = list(accelerator._save_model_state_pre_hook.values())
-    with overridden(accelerator, _save_model_state_pre_hook=dict(enumerate([before_hooks, *own, after_hooks]))):
-        yield
-    for index, lacks_weights in enumerate(is_partial):
-        for files, trained in TRAINED.items():
-            if (path := draft / files.of_model(index)).exists() and (lacks_weights or _holds_a_model(folder)):
-                path.rename(draft / trained.of_model(index))
-
-
-def _holds_a_model(folder: Path) -> bool:
-    """Other than the weights of an earlier checkpoint, which this one is meant to replace."""
-    names = {name for files in TRAINED for name in (files.single, files.index_file) if (folder / name).exists()}
-    if earlier := manifest.earlier_in(folder):
-        return bool(names - earlier["files"].keys())
-    is_upstreams = (folder / "random_states_0.pkl").exists() and not (folder / "config.json").exists()
-    return bool(names) and not (is_upstreams and SAFE.index_file not in names)
-
-
-def custom_state_file(index: int) -> str:
-    return f"custom_checkpoint_{index}.pkl"
-
-
-def read_custom_state(path: Path, weights_only: bool) -> Any:
-    """Load tensors, NumPy's numbers and Python's plain containers, unless the user allows more."""
-    numpy = [np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0], np.ndarray, np.dtype]
-    plain = {*numpy, *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"), frozenset, range}
-    try:
-        with torch.serialization.safe_globals(list(plain - set(torch.serialization.get_safe_globals()))):  # type: ignore[arg-type]
-            return torch.load(path, map_location="cpu", weights_only=weights_only)
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{path} holds more than tensors and plain values, and reading it could run code, so nothing was loaded. "
-            "Allow your own classes with `torch.serialization.add_safe_globals`. Or, if you trust the checkpoint, "
-            "pass `load_kwargs={'weights_only': False}` to `load_state`."
-        ) from error

@@ -1,27 +1,25 @@
-"""Saving and loading split experts, rank-local parameters and selections, under stock names. It is all collective.
+"""Saving, loading and gathering the state dicts of models and optimizers, under stock names.
 
-torch's own functions for this assume one device, and that every rank has a part of every tensor.
-
-Which of a model's entries `adapter_only` and `excluded_parameter_names` select.
+torch's own functions for this assume one device, and that every rank has a part of every tensor. Split experts and
+rank-local parameters break both assumptions. Whatever takes a `Storage` is collective.
 """
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import fsdp2_canonicalize_names
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.fsdp import StateDictType
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accelerate_kt.bnb.find import is_quantized
 from accelerate_kt.bnb.state_dict import is_scale_header, without_stray_scales
-from accelerate_kt.checkpoint.storage import FullFile, KeyPath, ShardedFolder, Spec, Target, unflatten
+from accelerate_kt.checkpoint.storage import KeyPath, Spec, Storage, Target, unflatten
 from accelerate_kt.distributed.groups import Ranks, expert_parallel_group
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.kt_kernel.rank_local import has_rank_local, is_rank_local
@@ -29,48 +27,48 @@ from accelerate_kt.moe.parallel.sharding import each_on_main, fill_from_main, lo
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.moe.weights.storage import dequantized
 from accelerate_kt.optim.parameters import parameters_of
+from accelerate_kt.patches.instances.checkpoint import MODEL_LOAD_STATE_DICT, MODEL_STATE_DICT
+from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import release
 from accelerate_kt.utils.module_names import checked_names, parameters_by_name, printed_name
-from accelerate_kt.utils.overriding import shadowed
-from accelerate_kt.utils.weight_files import fsdp_files
 from accelerate_kt.watchdog.store_barrier import require_all_ranks
-
-Storage = FullFile | ShardedFolder
 
 
 def ranks_of(model: nn.Module) -> Ranks:
+    """Return the ranks among which the model's state travels."""
     return expert_parallel_group() if has_split_experts(model) else Ranks()
 
 
-def storage_for(kind: str, model: nn.Module, fsdp_plugin: Any, folder: str, index: int, use_dcp: bool) -> Storage:
-    """Where upstream keeps the state of the `model` or `optimizer` with this index."""
-    name, full = fsdp_files(kind, index)
-    if fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
-        return FullFile(Path(folder, full), ranks_of(model))
-    if not use_dcp:
-        raise ValueError("This model cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
-    return ShardedFolder(Path(folder) if Path(folder).name == name else Path(folder, name), kind, ranks_of(model))
+def differs_by_rank(model: nn.Module) -> bool:
+    """Return whether the model has split experts or rank-local parameters, which torch's functions would mix up."""
+    return has_split_experts(model) or has_rank_local(model)
+
+
+def frozen_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if not parameter.requires_grad]
 
 
 def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, Any]:
+    """Return the model's own tensors by their stock names, except for those in `without`."""
     left_out = {id(tensor) for tensor in without}
     entries = fsdp2_canonicalize_names(model.state_dict(keep_vars=True))
     return without_stray_scales({name: value for name, value in entries.items() if id(value) not in left_out})
 
 
 def _is_here(value: Any) -> bool:
-    """Of a rank-local tensor, rank 0's values are stored."""
+    """Return whether this rank stores the value, or a part of it. Of a rank-local tensor, rank 0's is stored."""
     return (0 if is_rank_local(value) else owner_of(value)) in (None, Ranks().rank)
 
 
 def gathered(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
-    """Whole CPU tensors on rank 0, and `{}` on the other ranks."""
+    """Gather the entries as whole CPU tensors on rank 0. The other ranks get `{}`. Collective."""
     held = {name: value for name, value in entries.items() if _is_here(value)}
     whole = {name: value for names, value in each_on_main(held, ranks_of(model)) for name in names}
     return {name: whole[name] for name in entries if name in whole}
 
 
 def save_model(storage: Storage, entries: dict[str, Any]) -> None:
+    """Write a model's entries."""
     storage.write({name: value for name, value in entries.items() if _is_here(value)})
 
 
@@ -81,10 +79,10 @@ def model_loader(
     entries: dict[str, Any],
     optional: Collection[str] = (),
     hint: str = "",
-) -> Callable[[], Any]:
-    """Check that the entries can be loaded, and return what loads them. Frozen rank-local tensors keep their values.
+) -> Callable[[], object]:
+    """Check the entries against the stored `specs`, and return the function that loads them.
 
-    `optional` entries may be missing. `hint` ends the error for any other that is.
+    `optional` entries may be missing; `hint` ends the error for any other. Frozen rank-local tensors keep their values.
     """
     saved = {path[0] for path in specs}
     found_once = {id(entries[name]) for name in saved if name in entries}  # safetensors has one name for a tied weight
@@ -108,10 +106,10 @@ def model_loader(
                 raise ValueError(f"In {storage.path}, `{name}` {found}. {remedy}")
 
     @torch.no_grad()
-    def load() -> Any:
+    def load() -> object:
         wanted = _with_changed_experts_upcast(storage, specs, model, tensors)
         targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in wanted.items()}
-        targets |= {path: Target(_blank(specs[path])) for path in specs if path[0] in extra_state}
+        targets |= {path: Target(_buffer_for(specs[path])) for path in specs if path[0] in extra_state}
         loaded = unflatten(storage.read(targets))
         # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
         return set_model_state_dict(model, loaded, options=StateDictOptions(strict=False))
@@ -143,19 +141,27 @@ def _with_changed_experts_upcast(
 def _already_loaded(
     storage: Storage, specs: Mapping[KeyPath, Any], weights: Mapping[KeyPath, Tensor], ranks: Ranks
 ) -> set[KeyPath]:
-    """Those of one layer's weights that equal the saved ones on every rank."""
+    """Return the paths of one layer's weights that equal the saved ones on every rank."""
     own = {path: dequantized(weight).detach() for path, weight in weights.items()}
-    blanks = {path: torch.empty_like(own[path], dtype=specs[path].dtype) for path in own}
-    saved = storage.read({path: Target(blanks[path], owner_of(weights[path])) for path in own})
+    buffers = {path: torch.empty_like(own[path], dtype=specs[path].dtype) for path in own}
+    saved = storage.read({path: Target(buffers[path], owner_of(weights[path])) for path in own})
     differing = ranks.all_gather([path for path in saved if not torch.equal(local(saved[path]), local(own[path]))])
     return set(weights).difference(*differing)
 
 
 @torch.no_grad()
 def load_from_main(
-    upstream: Callable[..., Any], accelerator: Any, model: nn.Module, whole: Any, cpu_offload: bool, names: Any
+    upstream: Original,
+    accelerator: Accelerator,
+    model: nn.Module,
+    whole: Mapping[str, Tensor],
+    cpu_offload: bool,
+    names: Iterable[str],
 ) -> nn.Module:
-    """`fsdp2_load_full_state_dict`. Upstream's gets the sharded tensors, and from 1.16 on the other shared ones."""
+    """Load rank 0's `whole` state dict into a sharded model, except for rank-local parameters and `names`. Collective.
+
+    Upstream's `fsdp2_load_full_state_dict` handles the sharded tensors, and from 1.16 on the unsharded ones too.
+    """
     ranks = Ranks()
     with ranks.failing_together(alike=True):
         names = checked_names(model, names, "rank_local_parameter_names")
@@ -172,11 +178,14 @@ def load_from_main(
     for name, value in values.items():
         fill_from_main(value, whole[name] if ranks.rank == 0 else None, None, ranks)
     load = functools.partial(model.load_state_dict, strict=False, assign=True)
-    with shadowed(model, state_dict=lambda: rest, load_state_dict=lambda state, assign: load(state | values)):
+    with (
+        MODEL_STATE_DICT.during(model, lambda: rest),
+        MODEL_LOAD_STATE_DICT.during(model, lambda state, assign: load(state | values)),
+    ):
         return upstream(accelerator, model, whole, cpu_offload)
 
 
-def _parameters_by_name(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
+def _optimized_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
     reshard(model)
     names = {parameter: name for name, parameter in fsdp2_canonicalize_names(dict(model.named_parameters())).items()}
     if any(parameter not in names for parameter in parameters_of(optimizer)):
@@ -185,7 +194,8 @@ def _parameters_by_name(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.
 
 
 def save_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> None:
-    parameters, indexed = _parameters_by_name(model, optimizer), optimizer.state_dict()
+    """Write an optimizer's state, keyed by parameter name."""
+    parameters, indexed = _optimized_parameters(model, optimizer), optimizer.state_dict()
     names = list(parameters)
     state = {
         name: indexed["state"][index]
@@ -196,16 +206,12 @@ def save_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> 
     storage.write({"state": state, "param_groups": groups})
 
 
-def load_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> None:
-    optimizer_loader(storage, model, optimizer)()
-
-
 def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -> Callable[[], None]:
-    """Check that the state can be loaded, and return what loads it."""
+    """Check the stored parameter groups against the optimizer's, and return the function that loads its state."""
     specs = storage.open()
     groups = saved_groups(storage, specs, optimizer)
     keys = [key for group in groups for key in group["params"]]  # numbers, if one plain process saved them
-    parameters = _parameters_by_name(model, optimizer)
+    parameters = _optimized_parameters(model, optimizer)
     if any(isinstance(key, str) and key != name for key, name in zip(keys, parameters, strict=True)):
         raise _other_groups(storage)
     by_key = dict(zip(map(str, keys), parameters.values(), strict=True))
@@ -215,7 +221,7 @@ def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -
         optimizer.state.clear()  # or the rank would hold two copies
         # The checkpoint says which state exists. An expert that has had no tokens yet may have none.
         targets = {
-            path: Target(_blank(spec, by_key[path[1]]), owner_of(by_key[path[1]]))
+            path: Target(_buffer_for(spec, by_key[path[1]]), owner_of(by_key[path[1]]))
             for path, spec in specs.items()
             if path[0] == "state"
         }
@@ -227,8 +233,8 @@ def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -
 
 
 def saved_groups(storage: Storage, specs: dict[KeyPath, Spec | None], optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The parameter groups in `storage`, which must be as large as the optimizer's."""
-    targets = {path: Target(_blank(spec)) for path, spec in specs.items() if path[0] == "param_groups"}
+    """Read the stored parameter groups, and raise unless they have the sizes of the optimizer's."""
+    targets = {path: Target(_buffer_for(spec)) for path, spec in specs.items() if path[0] == "param_groups"}
     groups = unflatten(storage.read(targets)).get("param_groups", [])
     if [len(group["params"]) for group in groups] != [len(group["params"]) for group in optimizer.param_groups]:
         raise _other_groups(storage)
@@ -241,8 +247,8 @@ def _other_groups(storage: Storage) -> ValueError:
     )
 
 
-def _blank(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
-    """Room for a saved tensor, spread like `parameter` if it has that shape."""
+def _buffer_for(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
+    """Allocate a buffer for a stored tensor, sharded like `parameter` if it has that shape."""
     if spec is None:
         return None
     if parameter is not None and (spec.shape == parameter.shape or not _is_here(parameter)):
@@ -250,12 +256,10 @@ def _blank(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
     return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
 
 
-def differs_by_rank(model: nn.Module) -> bool:
-    """Whether it has tensors that torch's state-dict functions would mix up."""
-    return has_split_experts(model) or has_rank_local(model)
-
-
-def find_excluded(model: nn.Module, adapter_only: Any, names: Iterable[str], is_collective: bool) -> list[nn.Parameter]:
+def find_excluded(
+    model: nn.Module, adapter_only: object, names: Iterable[str], is_collective: bool
+) -> list[nn.Parameter]:
+    """Validate a caller's `adapter_only` and `excluded_parameter_names`, and return the parameters so named."""
     with Ranks().failing_together(alike=True) if is_collective else nullcontext():
         if not isinstance(adapter_only, bool):
             raise TypeError(f"`adapter_only` must be True or False, not {adapter_only!r}.")
@@ -267,18 +271,15 @@ def find_excluded(model: nn.Module, adapter_only: Any, names: Iterable[str], is_
     return [known[name] for name in names]
 
 
-def frozen_names(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if not parameter.requires_grad]
-
-
 def get_state_dict(
-    accelerator: Any,
-    upstream: Callable[..., Any],
+    accelerator: Accelerator,
+    upstream: Original,
     model: nn.Module,
     unwrap: bool,
-    adapter_only: Any,
+    adapter_only: bool,
     names: Iterable[str],
-) -> Any:
+) -> dict[str, Any]:
+    """Run `Accelerator.get_state_dict` for split or quantized weights, or for a selection. Collective under FSDP2."""
     if has_split_experts(model):
         require_all_ranks("gather the model's weights")
     if accelerator.distributed_type in ("DEEPSPEED", "FSDP") and not accelerator.is_fsdp2 and (adapter_only or names):
@@ -287,7 +288,7 @@ def get_state_dict(
     excluded = find_excluded(inner, adapter_only, names, accelerator.is_fsdp2)
     if not (adapter_only or excluded or differs_by_rank(model) or is_quantized(model)):
         return upstream(accelerator, model, unwrap)
-    entries = entries_of(inner, without=[*excluded, *(frozen_names(inner) if adapter_only else ())])
+    entries = entries_of(inner, without=[*excluded, *(frozen_parameters(inner) if adapter_only else ())])
     if adapter_only or (excluded and not accelerator.is_fsdp2):
         entries = {name: value for name, value in entries.items() if isinstance(value, nn.Parameter)}
     if accelerator.is_fsdp2:

@@ -1,7 +1,10 @@
-"""Keeping the names that a file gives, and the links that a folder holds, from leading out of that folder."""
+"""Checks that keep stored file names and symbolic links from leading out of a folder."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
+
+StrPath = str | os.PathLike[str]
 
 
 def require_inside(names: Iterable[object], listed_in: object) -> None:

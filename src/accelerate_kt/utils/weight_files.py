@@ -1,4 +1,4 @@
-"""The names under which Accelerate, Transformers, PEFT and we store weights and optimizer state."""
+"""The names under which Accelerate, Transformers, PEFT and we store weights and training state."""
 
 import json
 from pathlib import Path
@@ -9,12 +9,14 @@ from accelerate.utils.constants import FSDP_MODEL_NAME, MODEL_NAME, OPTIMIZER_NA
 from accelerate_kt.utils.paths import require_inside
 
 TRAINER_OPTIMIZER = f"{OPTIMIZER_NAME}.pt"
+TRAINER_STATE = "trainer_state.json"
+RANDOM_STATE = "random_states_0.pkl"  # rank 0's
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 
 
 class ModelFiles(NamedTuple):
-    """A whole model: one file, or numbered shards and their index."""
+    """The file names of a whole model: one file, or numbered shards and their index."""
 
     stem: str
     suffix: str
@@ -32,11 +34,11 @@ class ModelFiles(NamedTuple):
         return f"{self.stem}{self._tag}-{number:05d}-of-{count:05d}{self.suffix}"
 
     def of_model(self, index: int) -> str:
-        """The one file of the model that was prepared with this index."""
+        """Return the single file's name for the model that was prepared with this index."""
         return self._replace(stem=_numbered(self.stem, index)).single
 
     def found_in(self, folder: Path) -> list[Path]:
-        """Without the index."""
+        """Return the single file and the shards that exist in `folder`, without the index."""
         shards = f"{self.stem}{self._tag}-?????-of-?????{self.suffix}"
         return sorted([*folder.glob(self.single), *folder.glob(shards)])
 
@@ -62,14 +64,26 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 class FsdpFiles(NamedTuple):
+    """The names of one state in upstream's two FSDP layouts."""
+
     sharded: str  # a folder
     full: str
 
 
 def fsdp_files(kind: str, index: int = 0) -> FsdpFiles:
-    """For the `model` or `optimizer` with this index. One plain process names an optimizer's file as `full` too."""
+    """Return the names for the `model` or `optimizer` with this index. One process also uses an optimizer's `full`."""
     stem = FSDP_MODEL_NAME if kind == "model" else OPTIMIZER_NAME
     return FsdpFiles(f"{stem}_{index}", f"{_numbered(stem, index)}.bin")
+
+
+def data_order_file(rank: int) -> str:
+    """Return the name of the file with this rank's data loader states."""
+    return f"data_order_{rank}.bin"
+
+
+def custom_state_file(index: int) -> str:
+    """Return the name of the file for an object given to `register_for_checkpointing`."""
+    return f"custom_checkpoint_{index}.pkl"
 
 
 def _numbered(stem: str, index: int) -> str:

@@ -50,8 +50,8 @@ def holding(model):
     return summary.host_bytes, summary.weight_format
 
 
-def call_everything(base, folder, kind, form, mode):
-    accelerator, model, optimizer = load_and_prepare(base, kind, mode, form, fsdp=FULL)
+def call_everything(base, folder, kind, weight_format, mode):
+    accelerator, model, optimizer = load_and_prepare(base, kind, mode, weight_format, fsdp=FULL)
     before, ids = holding(model), batch(0)[:2]
     calls = {
         "train": lambda: train_prepared(accelerator, model, optimizer, range(1)),
@@ -85,10 +85,10 @@ def with_whole_weights(accelerator, folder):
     ("name", "mode"), [*((name, "frozen") for name in FORMATS), ("bf16", "lora"), ("int4", "lora")]
 )
 def test_no_call_changes_the_bytes_held_and_only_frozen_experts_are_left_out(ranks, tmp_path, name, mode, size):
-    kind, method, form = FORMATS[name]
+    kind, method, weight_format = FORMATS[name]
     base = save_checkpoint(tmp_path, kind, method, experts=3)
-    plain = for_mode(plain_model(base, form), kind, mode).state_dict()
-    (_, held), *_ = ranks(size).run(call_everything, base, tmp_path, kind, form, mode)
+    plain = for_mode(plain_model(base, weight_format), kind, mode).state_dict()
+    (_, held), *_ = ranks(size).run(call_everything, base, tmp_path, kind, weight_format, mode)
     assert held == name.removeprefix("packed ")
     for folder in (tmp_path / "state", tmp_path / "again"):
         assert stored_keys(folder) == {key for key in plain if not is_expert(key)}
@@ -122,14 +122,14 @@ def test_trainer_saves_a_whole_model_and_resumes_without_dequantizing(ranks, tmp
 
 def test_one_process_dequantizes_a_layer_at_a_time_and_writes_one_file(tmp_path, monkeypatch):
     _, model, _ = load_and_prepare(save_checkpoint(tmp_path), "qwen", "frozen", "int4")
-    layers, decode = [], pretrained._decoded
+    layers, dequantize = [], pretrained._dequantized
 
     def counting(part):
         layers.append({key.split(".")[2] for key in part if is_expert(key)})
-        return decode(part)
+        return dequantize(part)
 
     monkeypatch.setattr(pretrained, "PART_BYTES", 1)
-    monkeypatch.setattr(pretrained, "_decoded", counting)
+    monkeypatch.setattr(pretrained, "_dequantized", counting)
     model.save_pretrained(tmp_path / "model")
     assert layers == [{"0"}, {"1"}]
     assert sorted(os.listdir(tmp_path / "model")) == ["config.json", "generation_config.json", "model.safetensors"]
@@ -255,8 +255,10 @@ def test_trainer_stores_what_changed_under_an_adapter(ranks, tmp_path, size):
     assert {key.rpartition(".")[2] for key in frozen} == {"down_proj", "weight"} and len(frozen) == 2
 
 
-def experts_read_by_saves(base, folder, form, dtype):
-    accelerator, model, optimizer = load_and_prepare(base, "qwen", "lora", form, lambda f: load(f, dtype=dtype))
+def experts_read_by_saves(base, folder, weight_format, dtype):
+    accelerator, model, optimizer = load_and_prepare(
+        base, "qwen", "lora", weight_format, lambda f: load(f, dtype=dtype)
+    )
     read, checksum = [], base_model._checksum
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base_model, "_checksum", lambda *args: read.append(1) or checksum(*args))
@@ -266,7 +268,7 @@ def experts_read_by_saves(base, folder, form, dtype):
             optimizer.step()
             if exposes:
                 weights = local_weights(last_experts(model))
-                (weights.values if form else weights).data_ptr()
+                (weights.values if weight_format else weights).data_ptr()
                 del weights
             accelerator.save_state(folder)
             accelerator.load_state(folder)
@@ -275,9 +277,13 @@ def experts_read_by_saves(base, folder, form, dtype):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize(("form", "dtype"), [(None, torch.bfloat16), (None, torch.float32), ("int8", torch.float32)])
-def test_saving_reads_a_frozen_expert_only_if_it_could_have_changed(ranks, large_base, tmp_path, form, dtype, size):
-    assert ranks(size).run(experts_read_by_saves, large_base, tmp_path, form, dtype) == [[0, 1, 1]] * size
+@pytest.mark.parametrize(
+    ("weight_format", "dtype"), [(None, torch.bfloat16), (None, torch.float32), ("int8", torch.float32)]
+)
+def test_saving_reads_a_frozen_expert_only_if_it_could_have_changed(
+    ranks, large_base, tmp_path, weight_format, dtype, size
+):
+    assert ranks(size).run(experts_read_by_saves, large_base, tmp_path, weight_format, dtype) == [[0, 1, 1]] * size
     assert not any(map(is_expert, stored_keys(tmp_path)))
 
 

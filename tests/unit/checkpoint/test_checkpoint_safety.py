@@ -1,6 +1,8 @@
 """Saving harms nothing that a folder holds, and loading neither runs code from it nor leaves it."""
 
 import dataclasses
+import inspect
+import io
 import json
 import os
 import pickle
@@ -9,13 +11,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from accelerate.utils import load_fsdp_model, save_fsdp_model
+import torch.distributed.checkpoint as dcp
+from accelerate.utils import load_fsdp_model, load_fsdp_optimizer, merge_fsdp_weights, save_fsdp_model
+from torch.distributed._shard import sharded_tensor
 
 from helpers.checkpoints import SHARDED, contents, held, save_then_go_on, start
 from helpers.exports import refusal
 from helpers.loading import edit_json, load_and_prepare, save_checkpoint
 from helpers.models import build
-from helpers.training import make_accelerator, train_prepared
+from helpers.training import make_accelerator, make_optimizer, train_prepared
 
 LORA = {"kind": "qwen", "mode": "lora"}
 MANIFEST = "kt_checkpoint.json"
@@ -151,6 +155,97 @@ def load_a_dense_model_through_upstream(folder):
 def test_a_folder_that_upstream_would_read(ranks, tmp_path):
     ranks(2).run(load_a_dense_model_through_upstream, tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def dense_job_with_kt_off():
+    accelerator = make_accelerator(fsdp=SHARDED | {"auto_wrap_policy": None}, kt=False)
+    assert accelerator.state.kt_config is None and accelerator.is_fsdp2
+    model = build("dense")
+    return accelerator, *accelerator.prepare(model, make_optimizer(model))
+
+
+def resume_with_kt_off(folder):
+    job = accelerator, model, optimizer = dense_job_with_kt_off()
+    train_prepared(*job, range(1))
+    optimizer.param_groups[0]["lr"] = np.float64(0.02)  # as a schedule that uses NumPy leaves it
+    accelerator.save_state(folder)
+    saved = held(model, optimizer)
+    optimizer.param_groups[0]["lr"] = 0.01
+    train_prepared(*job, range(1, 2))
+    accelerator.load_state(folder)
+    torch.testing.assert_close(held(model, optimizer), saved, rtol=0, atol=0)
+    return optimizer.param_groups[0]["lr"]
+
+
+def test_with_kt_off_an_honest_sharded_checkpoint_resumes(ranks, tmp_path):
+    assert ranks(2).run(resume_with_kt_off, tmp_path) == [0.02, 0.02]
+    assert not (tmp_path / MANIFEST).exists()
+
+
+class TextThatMakesAFolder(MakesAFolder, str):
+    """torch saves only a few types among an optimizer's settings, but their subclasses too."""
+
+
+def load_code_with_kt_off(folder, where):
+    accelerator, model, optimizer = dense_job_with_kt_off()
+    optimizer.param_groups[0]["note"] = TextThatMakesAFolder(folder / "ran") if where == "a value" else ""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MakesAFolder, "__deepcopy__", lambda self, memo: self, raising=False)
+        accelerator.save_state(folder)
+    optimizer.param_groups[0]["note"] = ""
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process and where != "a value":
+        (folder / where / ".metadata").write_bytes(pickle.dumps(MakesAFolder(folder / "ran")))
+    accelerator.wait_for_everyone()
+    plugin = accelerator.state.fsdp_plugin
+    with pytest.raises(ValueError, match="could run code"):
+        accelerator.load_state(folder)
+    with pytest.raises(ValueError, match="could run code"):
+        load_fsdp_model(plugin, accelerator, model, folder)
+        load_fsdp_optimizer(plugin, accelerator, optimizer, model, folder)
+
+
+@pytest.mark.parametrize("where", ["pytorch_model_fsdp_0", "optimizer_0", "a value"])
+def test_with_kt_off_a_sharded_checkpoint_runs_no_code(ranks, tmp_path, where):
+    ranks(2).run(load_code_with_kt_off, tmp_path, where)
+    assert not (tmp_path / "ran").exists()
+
+
+def save_as_fsdp1_does(folder):
+    """FSDP1 cannot run on CPU, but its `ShardedTensor` can."""
+    rank = int(os.environ["RANK"])
+    make_accelerator(fsdp=SHARDED)
+    shard = sharded_tensor.Shard.from_tensor_and_offsets(torch.full((2, 3), rank + 1.0), [2 * rank, 0], rank)
+    state = {
+        "weight": sharded_tensor.init_from_local_shards([shard], 4, 3),
+        "extra": {"scale": np.float32(2), "blob": io.BytesIO(b"1")},
+    }
+    dcp.save({"model": state}, storage_writer=dcp.FileSystemWriter(folder))
+
+
+def test_merge_weights_gives_stocks_file_for_an_honest_folder(ranks, sharded, tmp_path):
+    ranks(2).run(save_as_fsdp1_does, tmp_path / "fsdp1")
+    for folder in (tmp_path / "fsdp1", sharded / "pytorch_model_fsdp_0", sharded / "optimizer_0"):
+        merge_fsdp_weights(folder, tmp_path / "ours", safe_serialization=False)
+        inspect.unwrap(merge_fsdp_weights)(folder, tmp_path / "stock", safe_serialization=False)
+        assert contents(tmp_path / "ours") == contents(tmp_path / "stock") != {}
+
+
+@pytest.mark.parametrize("fault", [".metadata", "__0.metadata", "a value", "a name that goes up"])
+def test_merge_weights_runs_no_code_and_stays_in_its_folder(tmp_path, fault):
+    folder, code = tmp_path / "shards", MakesAFolder(tmp_path / "ran")
+    state = {"weight": torch.ones(2), "extra": code if fault == "a value" else 1}
+    dcp.save({"model": state}, checkpoint_id=folder, no_dist=True)
+    path = folder / ".metadata"
+    if fault == "a name that goes up":
+        metadata = pickle.loads(path.read_bytes())
+        next(iter(metadata.storage_data.values())).relative_path = "../elsewhere"
+        path.write_bytes(pickle.dumps(metadata))
+    elif fault != "a value":
+        path.rename(folder / fault).write_bytes(pickle.dumps(code))
+    with pytest.raises((ValueError, dcp.CheckpointException), match=r"could run code|outside its folder"):
+        merge_fsdp_weights(folder, tmp_path / "merged", remove_checkpoint_dir=True)
+    assert folder.exists() and not (tmp_path / "ran").exists() and not contents(tmp_path / "merged")
 
 
 class Registered:

@@ -1,19 +1,18 @@
 """The KT lines of `accelerate env`."""
 
-import os
 from importlib.metadata import version
-
-from accelerate.commands.config import default_config_file, load_config_from_file
 
 from accelerate_kt.config import keys
 from accelerate_kt.config.launch_file import settings_in
 from accelerate_kt.config.values import as_text
 
 
-def report(config_file: str | None) -> dict[str, object]:
-    """Print the settings that `accelerate launch` would start from, and return them."""
-    has_file = config_file is not None or os.path.isfile(default_config_file)
-    from_file = settings_in(load_config_from_file(config_file)) if has_file else {}
+def report(launch_file: object) -> dict[str, object]:
+    """Print the settings that `accelerate launch` would start from, and return them.
+
+    `launch_file` is what upstream reports: the file's values, or a text if there is none.
+    """
+    from_file = settings_in(launch_file.get("kt_config")) if isinstance(launch_file, dict) else {}
     settings = {keys.ENABLED: False} | from_file | keys.settings_from_environment()
     print(f"- `accelerate-kt` version: {version('accelerate-kt')}")
     print("- `accelerate-kt` settings:")

@@ -1,33 +1,26 @@
-"""What `accelerate launch` gains: flags and variables for KT and FSDP, and FSDP2 on CPU.
+"""Adds the KT and FSDP flags to `accelerate launch`, and decides how the job starts and which variables it gets."""
 
-Naming the bad values in a launch file. They stop the launch only if upstream's code would fail on them.
-"""
-
-import copy
-import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
 
-from accelerate import utils
-from torch.distributed.run import determine_local_world_size
+from accelerate.commands.config.config_args import BaseConfig
 
 from accelerate_kt.config import keys
 from accelerate_kt.config.choice import FSDP2_DEFAULTS
-from accelerate_kt.config.launch_file import Entry, LaunchFile, settings_in
-from accelerate_kt.config.launch_keys import UNDER_FSDP2
+from accelerate_kt.config.launch_file import settings_in
 from accelerate_kt.config.values import as_text
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
 from accelerate_kt.fsdp2.settings import FREE, KEEP, PLAN_VARIABLE, read_ignored, read_plan
 from accelerate_kt.utils.log import announce
-from accelerate_kt.utils.overriding import overridden
+
+Validated = tuple[Namespace, BaseConfig | None, bool]  # upstream's result: the arguments, the launch file, and a flag
 
 GROUP = "KTransformers Arguments"
 _OTHER_BACKENDS = {"use_deepspeed": "DeepSpeed", "use_megatron_lm": "Megatron-LM", "tpu": "TPU"}
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_kt_flags(parser: ArgumentParser) -> None:
+    """Add a flag for each KT setting."""
     group = parser.add_argument_group(GROUP, "Arguments for keeping routed experts in host memory.")
     for key in keys.KEYS:
         flag = f"--{key.option}"
@@ -39,6 +32,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def add_fsdp_flags(parser: ArgumentParser) -> None:
+    """Add `--fsdp_ignored_modules` and `--fsdp_plan` to upstream's FSDP group."""
     (group,) = {group for group in parser._action_groups if group.title == "FSDP Arguments"}
     group.add_argument(
         "--fsdp_ignored_modules",
@@ -55,39 +49,28 @@ def add_fsdp_flags(parser: ArgumentParser) -> None:
     )
 
 
-def _fsdp_variables(args: Namespace) -> dict[str, str]:
-    """Checked here, so that a bad value stops the launch before any process starts."""
-    if not args.use_fsdp:
-        return {}
-    ignored = getattr(args, "flag_ignored_modules", None) or getattr(args, "fsdp_ignored_modules", None)
-    if ignored is not None:
-        args.fsdp_ignored_modules = ignored  # upstream exports it
-        read_ignored(ignored)
-    plan = read_plan(getattr(args, "fsdp_plan", None))
-    return {PLAN_VARIABLE: as_text(plan)} if plan else {}
-
-
 def _dest(key: keys.Key) -> str:
     # Not the key's name: upstream copies the launch file's entries over arguments of the same name.
     return f"flag_{key.option}"
 
 
-def _settings_from_flags(args: Namespace) -> keys.Settings:
+def resolve_launch(validate: Callable[[Namespace], Validated], args: Namespace) -> Validated:
+    """Run upstream's `validate`, then merge the KT settings and switch FSDP2 on if they need it.
+
+    A flag beats a variable, which beats the launch file.
+    """
     given = {key: getattr(args, _dest(key), None) for key in keys.KEYS}
-    return {key: key.read(value, f"--{key.option}") for key, value in given.items() if value is not None}
-
-
-def resolve(validate: Callable[[Namespace], Any], args: Namespace) -> Any:
-    """Run upstream's checks, then settle how the job starts and which variables it gets."""
-    flags = _settings_from_flags(args)
+    flags = {key: key.read(value, f"--{key.option}") for key, value in given.items() if value is not None}
     cpu_fsdp2 = args.cpu and args.use_fsdp and (str(args.fsdp_version) == "2" or keys.ENABLED in flags)
     if cpu_fsdp2:
         args.use_fsdp = False  # upstream refuses the pair
     result = validate(args)
     args, launch_file = result[0], result[1]
     args.use_fsdp |= cpu_fsdp2
+    if args.fsdp_sync_module_states is False:
+        args.fsdp_sync_module_states = "false"  # beside RAM-efficient loading, upstream starts only for the text
 
-    from_file, switch = settings_in(launch_file), keys.ENABLED.from_environment()
+    from_file, switch = settings_in(getattr(launch_file, "kt_config", None)), keys.ENABLED.from_environment()
     settings = from_file | ({} if switch is None else {keys.ENABLED: switch}) | flags
     if settings.get(keys.ENABLED, False):
         settings = from_file | keys.settings_from_environment() | flags
@@ -107,10 +90,12 @@ def resolve(validate: Callable[[Namespace], Any], args: Namespace) -> Any:
 
 
 def variables_of(args: Namespace) -> dict[str, str]:
+    """Return the variables that `resolve_launch` has chosen for the job."""
     return getattr(args, "kt_variables", {})
 
 
-def _choose_fsdp2(args: Namespace, launch_file: Any) -> None:
+def _choose_fsdp2(args: Namespace, launch_file: BaseConfig | None) -> None:
+    """Switch FSDP2 on for a KT job with several processes, and refuse any other backend."""
     for flag, backend in _OTHER_BACKENDS.items():
         if getattr(args, flag):
             raise ValueError(f"KT runs in one process or under FSDP2, not with {backend}. Remove one of the two.")
@@ -132,68 +117,13 @@ def _choose_fsdp2(args: Namespace, launch_file: Any) -> None:
     announce(f"KT with {args.num_processes} processes needs FSDP2, so it is switched on.")
 
 
-def validate_with_file(validate: Callable[[Namespace], Any], args: Namespace, launch: Any) -> Any:
-    """Run the launcher's `validate` on the tidied launch file. `launch` is upstream's module."""
-    path = args.config_file or (None if args.cpu else launch.default_config_file)
-    if path is None or not os.path.isfile(path):
-        return validate(args)
-    file = LaunchFile(path)
-    for warning in file.warnings:
-        announce(warning)
-    if ours := _mistakes(entry for entry in file.entries if entry.section == "kt_config"):
-        raise ValueError(" ".join(ours))
-
-    mistakes = _mistakes(file.entries)
-    try:
-        with overridden(launch, load_config_from_file=lambda _: file.config):
-            result = validate(args)
-        if args.fsdp_sync_module_states is False:
-            args.fsdp_sync_module_states = "false"  # beside RAM-efficient loading, upstream starts only for the text
-        if args.use_fsdp and str(args.fsdp_version) == "2":
-            mistakes = _mistakes(_under_fsdp2(entry, args) for entry in file.entries)
-        if mistakes and file.config.compute_environment == "LOCAL_MACHINE":
-            _rehearse(copy.copy(args))
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        if not mistakes:
-            raise
-        raise ValueError(f"{' '.join(mistakes)} The launch fails with {type(error).__name__}: {error}") from error
-    for mistake in mistakes:
-        announce(f"{mistake} This launch does not use it, or can run with it as written.")
-    return result
-
-
-def _mistakes(entries: Iterable[Entry]) -> list[str]:
-    found = []
-    for entry in entries:
-        try:
-            entry.read()
-        except ValueError as error:
-            found.append(str(error))
-    return found
-
-
-def _under_fsdp2(entry: Entry, args: Namespace) -> Entry:
-    """The entry with its final value, which may have been carried over from FSDP1, and with what FSDP2 allows."""
-    if entry.name not in UNDER_FSDP2:
-        return entry
-    value = getattr(args, entry.name)
-    return entry._replace(value=value, kind=UNDER_FSDP2[entry.name], place=f"{entry.place}, under FSDP2")
-
-
-def _rehearse(args: Namespace) -> None:
-    """Let upstream read the settings as the launcher and then each rank will, without starting a process."""
-    if args.use_deepspeed or args.tpu:
-        return
-    if args.cpu or not (args.use_fsdp or args.use_megatron_lm or args.multi_gpu):
-        utils.prepare_simple_launcher_cmd_env(args)
-        return
-    variables = utils.prepare_multi_gpu_env(args)
-    if determine_local_world_size(args.nproc_per_node) < 1:
-        raise ValueError("there is no process to start.")
-    # A RuntimeError is about this machine's devices, not about a value.
-    with utils.clear_environment(), suppress(RuntimeError):
-        os.environ.update(variables)
-        if args.use_fsdp:
-            utils.FullyShardedDataParallelPlugin()
-        if args.use_parallelism_config:
-            utils.ParallelismConfig()
+def _fsdp_variables(args: Namespace) -> dict[str, str]:
+    """Check our two FSDP settings before any process starts, and return the variable that upstream does not export."""
+    if not args.use_fsdp:
+        return {}
+    ignored = getattr(args, "flag_ignored_modules", None) or getattr(args, "fsdp_ignored_modules", None)
+    if ignored is not None:
+        args.fsdp_ignored_modules = ignored  # upstream exports it
+        read_ignored(ignored)
+    plan = read_plan(getattr(args, "fsdp_plan", None))
+    return {PLAN_VARIABLE: as_text(plan)} if plan else {}

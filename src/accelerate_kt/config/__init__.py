@@ -1,1 +1,1 @@
-"""Private: the KT settings, and the plugin that carries them."""
+"""The KT settings: their table, the plugin that carries them, and the launch file. All of it is private."""

@@ -1,6 +1,6 @@
-"""Suggesting the real key for a misspelled one.
+"""The kinds of value that a setting can have, and hints for misspelled keys.
 
-Kinds of setting value. Each reads what people write in YAML, flags, variables and Python.
+Each kind reads what people write in YAML, flags, variables and Python.
 """
 
 import difflib
@@ -11,68 +11,32 @@ import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 from accelerate.utils import str_to_bool
 
-
-def suggestion(key: str, section_name: str, everywhere: Mapping[str, Collection[str]]) -> str:
-    """What an unknown key may stand for, in its own section or another. The top level is named ""."""
-    written = key.strip().lower().replace("-", "_")
-    scored = [
-        (max(_likeness(written, form) for form in _forms(name, home)), home == section_name, name, home)
-        for home, names in everywhere.items()
-        for name in names
-    ]
-    likeness, is_here, name, home = max(scored, key=lambda row: (row[0] + 0.1 * row[1], row[1]))
-    if likeness < 0.6:
-        return f"The keys are {', '.join(everywhere[section_name])}."
-    if is_here:
-        return f"Did you mean `{name}`?"
-    where = f"indented under `{home}:`" if home else "at the top level"
-    return f"It belongs {where}." if name == key else f"Did you mean `{name}`, {where}?"
-
-
-def _forms(name: str, section_name: str) -> set[str]:
-    return {name, name.removeprefix(f"{section_name}_"), name.removeprefix(section_name.removesuffix("config"))}
-
-
-def _likeness(one: str, other: str) -> float:
-    return difflib.SequenceMatcher(None, one, other).ratio()
+T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True)
-class Kind:
-    allowed: str
-    read: Callable[[Any], Any]  # raises ValueError
+class Kind(Generic[T_co]):
+    """A type of setting: what it allows, in words, and a function that converts a value or raises `ValueError`."""
 
-    def checked(self, value: Any, source: str) -> Any:
+    allowed: str
+    read: Callable[[object], T_co]
+
+    def checked(self, value: object, source: str) -> T_co:
+        """Convert a value, or raise a `ValueError` that names its `source` and what is allowed."""
         try:
             return self.read(value)
         except ValueError:
             raise ValueError(f"{source} is {shown(value)}, but must be {self.allowed}.") from None
 
 
-def shown(value: Any) -> str:
-    """A value for a message. YAML's aliases can make a short file hold a list with billions of items."""
-    brief = reprlib.Repr()
-    brief.maxlevel, brief.maxstring, brief.maxother = 2, 200, 200
-    return brief.repr(value)
+def whole_number(minimum: int) -> Kind[int]:
+    """Make the kind for integers from `minimum` up."""
 
-
-def _scalar(value: Any) -> str:
-    if isinstance(value, Collection) and not isinstance(value, str):
-        raise ValueError
-    return str(value).strip()
-
-
-def as_text(value: Any) -> str:
-    """The form of a value in an environment variable, as kt-kernel reads it too."""
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def whole_number(minimum: int) -> Kind:
-    def read(value: Any) -> int:
+    def read(value: object) -> int:
         number = float(_scalar(value))  # people write 1e8, which YAML takes for text
         if not number.is_integer() or number < minimum:
             raise ValueError
@@ -81,29 +45,21 @@ def whole_number(minimum: int) -> Kind:
     return Kind(f"a whole number, {minimum} or more", read)
 
 
-def one_of(*choices: str | int) -> Kind:
-    lowered = [str(choice).lower() for choice in choices]
+def one_of(*choices: str) -> Kind[str]:
+    """Make the kind for a choice between names, in any letter case."""
+    lowered = [choice.lower() for choice in choices]
 
-    def read(value: Any) -> str | int:
-        text = _scalar(value).lower().removesuffix(".0")
+    def read(value: object) -> str:
+        text = _scalar(value).lower()
         return choices[lowered.index("no" if text == "false" else text)]  # YAML reads a bare `no` as false
 
-    return Kind(f"one of {', '.join(map(str, choices))}", read)
+    return Kind(f"one of {', '.join(choices)}", read)
 
 
-def numbered(*choices: str) -> Kind:
-    """One of torch's enums, by name or by its number from 1. torch begins one such name with an underscore."""
-    names, numbers = one_of(*choices), one_of(*range(1, len(choices) + 1))
+def either(first: Kind[object], second: Kind[object]) -> Kind[object]:
+    """Make the kind that tries `first`, then `second`."""
 
-    def read(value: Any) -> str:
-        text = _scalar(value).removeprefix("_")
-        return choices[numbers.read(text) - 1] if text[:1].isdigit() else names.read(text)
-
-    return Kind(names.allowed, read)
-
-
-def either(first: Kind, second: Kind) -> Kind:
-    def read(value: Any) -> Any:
+    def read(value: object) -> object:
         try:
             return first.read(value)
         except ValueError:
@@ -112,39 +68,45 @@ def either(first: Kind, second: Kind) -> Kind:
     return Kind(f"{first.allowed}, or {second.allowed}", read)
 
 
-def _read_number(value: Any) -> float:
+def _scalar(value: object) -> str:
+    if isinstance(value, Collection) and not isinstance(value, str):
+        raise ValueError
+    return str(value).strip()
+
+
+def _read_number(value: object) -> float:
     if not 0 <= (number := float(_scalar(value))) < math.inf:
         raise ValueError
     return number
 
 
-def _read_text(value: Any) -> str:
+def _read_text(value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
     return str(value)
 
 
-def _read_names(value: Any) -> str:
+def _read_names(value: object) -> str:
     names = value if isinstance(value, list) else [value]
     if any(type(name) not in (str, int) for name in names):
         raise ValueError
     return ",".join(part.strip() for name in names for part in str(name).split(","))
 
 
-def _read_section(value: Any) -> Mapping[Any, Any]:
+def _read_section(value: object) -> object:
     if value and not isinstance(value, Mapping):
         raise ValueError
     return value or {}
 
 
-def _read_pattern(value: Any) -> str:
+def _read_pattern(value: object) -> str:
     try:
         return re.compile(_read_text(value)).pattern
     except re.error as error:
         raise ValueError from error
 
 
-def _read_activation_policy(value: Any) -> dict[str, str]:
+def _read_activation_policy(value: object) -> dict[str, str]:
     policy = json.loads(value) if isinstance(value, str) else value
     if not isinstance(policy, Mapping):
         raise ValueError
@@ -152,11 +114,41 @@ def _read_activation_policy(value: Any) -> dict[str, str]:
     return {side.read(key): action.read(choice) for key, choice in policy.items()}
 
 
-ANYTHING = Kind("anything", lambda value: value)
-NAMES = Kind("a list of names, or names with commas between them", _read_names)
-SECTION = Kind("a section, with its keys indented on the lines below", _read_section)
 BOOLEAN = Kind("true or false", lambda value: bool(str_to_bool(_scalar(value))))
 NUMBER = Kind("a number, 0 or more", _read_number)
 TEXT = Kind("text", _read_text)
+NAMES = Kind("a list of names, or names with commas between them", _read_names)
+SECTION = Kind("a section, with its keys indented on the lines below", _read_section)
 PATTERN = Kind("a regular expression", _read_pattern)
 ACTIVATION_POLICY = Kind("a mapping from cpu and gpu to retain or recompute", _read_activation_policy)
+
+
+def as_text(value: object) -> str:
+    """Write a value as an environment variable holds it, for kt-kernel too."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def shown(value: object) -> str:
+    """Abbreviate a value for a message. YAML's aliases can make a short file hold a list with billions of items."""
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxstring, brief.maxother = 2, 200, 200
+    return brief.repr(value)
+
+
+def suggestion(key: str, section: str, known: Mapping[str, Collection[str]]) -> str:
+    """Say which key an unknown one may stand for. `known` holds each section's keys, and the top level's under ""."""
+    written = key.strip().lower().replace("-", "_")
+    scored = [(_similarity(written, name, home), home == section, name, home) for home in known for name in known[home]]
+    similarity, is_here, name, home = max(scored, key=lambda row: (row[0] + 0.1 * row[1], row[1]))
+    if similarity < 0.6:
+        return f"The keys are {', '.join(known[section])}."
+    if is_here:
+        return f"Did you mean `{name}`?"
+    where = f"indented under `{home}:`" if home else "at the top level"
+    return f"It belongs {where}." if name == key else f"Did you mean `{name}`, {where}?"
+
+
+def _similarity(written: str, name: str, section: str) -> float:
+    """Compare with a key's name, with and without its section's prefix, from 0 to 1."""
+    spellings = {name, name.removeprefix(f"{section}_"), name.removeprefix(section.removesuffix("config"))}
+    return max(difflib.SequenceMatcher(None, written, spelling).ratio() for spelling in spellings)

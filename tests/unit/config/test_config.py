@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import io
 import pickle
 import sys
 from argparse import Namespace
@@ -16,6 +17,7 @@ from accelerate.utils import KTransformersPlugin
 from accelerate.utils.dataclasses import KTransformersPlugin as WhereKtKernelLooks
 
 import accelerate_kt
+from accelerate_kt.cli.config import ask_for_kt_config
 from helpers.commands import ROOT, run
 
 
@@ -93,10 +95,12 @@ def test_env_shows_the_settings(capsys, monkeypatch):
     assert all(line in ours for line in ("enabled: true", "kt_num_threads: 7", "kt_lora_rank: 8"))
 
 
-@pytest.mark.parametrize(
-    ("answers", "expected"), [(["yes", "many", "6", ""], {"enabled": True, "kt_num_threads": 6}), ([], None)]
-)
-def test_config_asks_about_kt(tmp_path, answers, expected):
+def test_answers_for_upstreams_questions_alone_leave_kt_off(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    assert ask_for_kt_config("NO") is None
+
+
+def test_config_asks_about_kt(tmp_path):
     # This machine; not distributed; on CPU; then the default for the rest of upstream's questions.
     upstream_answers = ["0", "0", "yes", "", "", "0"]
     file = tmp_path / "launch.yaml"
@@ -110,6 +114,6 @@ def test_config_asks_about_kt(tmp_path, answers, expected):
         "config",
         "--config_file",
         file,
-        stdin="\n".join(upstream_answers + answers) + "\n",
+        stdin="\n".join([*upstream_answers, "yes", "many", "6", ""]) + "\n",
     )
-    assert yaml.safe_load(file.read_text()).get("kt_config") == expected
+    assert yaml.safe_load(file.read_text()).get("kt_config") == {"enabled": True, "kt_num_threads": 6}

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from accelerate import utils
 from accelerate.commands import launch as launcher
 from accelerate.commands.config import load_config_from_file
 from accelerate.commands.config.config_args import ClusterConfig
-from accelerate.utils import write_basic_config
 
-from accelerate_kt.config.launch_keys import sections
+from accelerate_kt.config.launch_file import _section_keys
 from helpers.commands import ROOT, run
 
 CLEAN = yaml.safe_load((ROOT / "tests" / "data" / "legacy_kt_config.yaml").read_text()) | {
@@ -52,6 +52,17 @@ def job(tmp_path):
     return job
 
 
+def meaning(planned):
+    """What a rank makes of a job's variables. Upstream reads several spellings of those that its plugins take."""
+    processes, variables = planned
+    with utils.clear_environment():
+        os.environ.update(variables)
+        plugins = [utils.TorchDynamoPlugin(), utils.ParallelismConfig()]
+        plugins += [utils.FullyShardedDataParallelPlugin()] if "ACCELERATE_USE_FSDP" in variables else []
+    others = {name: value for name, value in variables.items() if not name.startswith(("FSDP_", "ACCELERATE_DYNAMO_"))}
+    return processes, [vars(plugin) for plugin in plugins], others, variables.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
+
+
 def retyped(mapping, generator, indent=""):
     """The same settings, as another person might type them."""
     lines = []
@@ -71,8 +82,8 @@ def retyped(mapping, generator, indent=""):
 def test_any_spelling_gives_the_clean_files_job(job, tmp_path, announced, seed):
     generator = random.Random(seed)
     text = generator.choice(["", "\ufeff"]) + generator.choice(["\n", "\r\n"]).join(retyped(CLEAN, generator))
-    assert job(text) == job(yaml.safe_dump(CLEAN), name="clean.yaml")
-    assert load_config_from_file(str(tmp_path / "launch.yaml")) == load_config_from_file(str(tmp_path / "clean.yaml"))
+    data = text.encode(generator.choice(["utf-8", "utf-16-le", "utf-16-be"]))
+    assert meaning(job(data)) == meaning(job(yaml.safe_dump(CLEAN)))
     assert not announced()
 
 
@@ -91,6 +102,7 @@ def test_json(job, name, indent):
         (PLAIN + "kt_config:\nfsdp_config: {}\nparallelism_config: ''\ndynamo_config: []", PLAIN),
         (PLAIN + "main_process_port: ''\nnum_machines: null\ndynamo_backend: NO\nfp16: 'false'", PLAIN),
         (PLAIN + "gpu_ids: [0, 1]", PLAIN + "gpu_ids: 0,1"),
+        (PLAIN + "debug: 'false'\nuse_cpu: 'off'\nenable_cpu_affinity: 'No'\nmixed_precision: no", PLAIN),
         (PLAIN + "gpu_ids: 0", PLAIN + "gpu_ids: '0'"),
         (FSDP2 + "  fsdp_min_num_params: 1e6", FSDP2 + "  fsdp_min_num_params: 1000000"),
         (FSDP2 + "  offload_params: 'Yes'", FSDP2 + "  fsdp_offload_params: true"),
@@ -101,7 +113,7 @@ def test_json(job, name, indent):
     ],
 )
 def test_other_forms(job, announced, written, clean):
-    assert job(written) == job(clean)
+    assert meaning(job(written)) == meaning(job(clean))
     assert not announced()
 
 
@@ -117,30 +129,38 @@ def test_other_forms(job, announced, written, clean):
         (PLAIN + "kt_config:\n  num_processes: 2", "It belongs at the top level"),
         (PLAIN + "kt_config:\n  kt_num_threads: 0", "line 3: `kt_num_threads` is 0, .* 1 or more"),
         (PLAIN + "kt_config: true", "`kt_config` is True, but must be a section"),
-        (PLAIN + "num_processes: two", "line 2: `num_processes` is 'two', but must be a whole number, 1 or more"),
-        (MULTI_GPU + "num_processes: 1.5", "`num_processes` is 1.5"),
-        (PLAIN + "mixed_precision: bfloat16", "`mixed_precision` is 'bfloat16', but must be one of no, fp16, bf16"),
+        ('{"distributed_type": "NO",\n"kt_config": {"kt_timeout": "two"}}', "line 2: `kt_timeout` is 'two'"),
         ("distributed_type: fsdp2", "line 1: `distributed_type` is 'fsdp2', but must be one of NO, MULTI_CPU"),
-        ("distributed_type: FSDP\nnum_processes: 0", "`num_processes` is 0"),
-        ("num_processes: 2", "no `distributed_type`, which must be one of NO"),
-        (FSDP2.replace("version: 2", "version: 3"), "line 4: `fsdp_version` is 3, but must be one of 1, 2"),
-        (FSDP2 + "  fsdp_offload_params: cpu", "line 5: `fsdp_offload_params` is 'cpu', but must be true or false"),
-        (FSDP2 + "  fsdp_auto_wrap_policy: layers", "must be one of TRANSFORMER_BASED_WRAP"),
-        (FSDP2 + "  fsdp_reshard_after_forward: FULL_SHARD", "under FSDP2: .* must be true or false"),
-        (FSDP2 + "  fsdp_state_dict_type: local_state_dict", "under FSDP2: .* must be one of SHARDED_STATE_DICT"),
-        (FSDP2 + "parallelism_config:\n  parallelism_config_cp_size: 0", "line 6: .*cp_size` is 0"),
         (FSDP2 + "\tfsdp_offload_params: true", "line 5, column 1: YAML allows no tab here"),
         (FSDP2 + " fsdp_offload_params: true", "line 5, column 2: .* indent the keys of a section alike"),
-        ('{"distributed_type": "NO",\n"num_processes": "two"}', "line 2: `num_processes` is 'two'"),
         ("distributed_type:\xa0FSDP\nnum_processes: 2", "Line 1 has a no-break space"),
         ("", "is empty"),
         ("- distributed_type: FSDP", "holds no `key: value` lines"),
-        (PLAIN.encode("utf-16"), "Save it as UTF-8"),
+        ((PLAIN + "# é").encode("cp1252"), "Save it as UTF-8"),
     ],
 )
 def test_a_mistake_stops_the_launch(job, text, message):
     with pytest.raises(ValueError, match=f"launch.yaml.*{message}"):
         job(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN + "num_processes: two",
+        PLAIN + "mixed_precision: bfloat16",
+        "num_processes: 2",
+        FSDP2 + "  fsdp_offload_params: cpu",
+        FSDP2 + "  fsdp_auto_wrap_policy: layers",
+        FSDP2 + "  fsdp_reshard_after_forward: FULL_SHARD",
+        FSDP2 + "  fsdp_state_dict_type: local_state_dict",
+        FSDP2 + "parallelism_config:\n  parallelism_config_cp_size: 0",
+        FSDP2.replace("version: 2", "version: 3") + "kt_config: {enabled: true}",
+    ],
+)
+def test_a_bad_value_of_upstreams_fails_in_the_launcher_or_a_rank(job, text):
+    with pytest.raises((ValueError, TypeError)):
+        meaning(job(text))
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -165,10 +185,10 @@ def test_a_slip_of_one_letter_is_traced_to_its_key(job, announced, seed):
         (FSDP2 + "  fsdp_verison: 1", [], FSDP2, "line 5: unknown key `fsdp_verison` in `fsdp_config` is ignored"),
         (PLAIN + "parallelism_config: {cp_size: 2}", [], PLAIN, "Did you mean `parallelism_config_cp_size`"),
         (PLAIN + "debug: true\ndebug: false", [], PLAIN, "`debug` is on lines 2 and 3. Only the last counts"),
-        (PLAIN + "num_processes: $GPUS", ["--num_processes", 1], PLAIN, "This launch does not use it"),
-        (PLAIN + "machine_rank: $RANK", [], PLAIN, "This launch does not use it"),
-        (PLAIN + "num_machines: 0", [], PLAIN, "This launch does not use it"),
-        (PLAIN + "fsdp_config: {fsdp_offload_params: cpu}", [], PLAIN, "This launch does not use it"),
+        (PLAIN + "num_processes: $GPUS", ["--num_processes", 1], PLAIN, "is '$GPUS', but must be a whole number"),
+        (PLAIN + "machine_rank: $RANK", [], PLAIN, "It is passed on as written"),
+        (PLAIN + "debug: flase", [], PLAIN + "debug: true", "line 2: `debug` is 'flase', but must be true or false"),
+        (PLAIN + "fsdp_config: offload", [], PLAIN, "must be a section"),
     ],
 )
 def test_what_upstream_runs_still_runs_with_a_warning(job, announced, text, flags, same_as, warning):
@@ -180,7 +200,7 @@ def test_what_upstream_runs_still_runs_with_a_warning(job, announced, text, flag
 def test_published_files_mean_what_they_do_upstream(job, tmp_path, announced):
     files = [*distribution("trl").locate_file("trl/accelerate_configs").glob("*.yaml")]
     assert files
-    for file in [*files, write_basic_config(save_location=str(tmp_path / "default.yaml"))]:
+    for file in [*files, utils.write_basic_config(save_location=str(tmp_path / "default.yaml"))]:
         theirs = load_config_from_file.__wrapped__(str(file))
         theirs.downcast_bf16 = False  # written as 'no'
         assert load_config_from_file(str(file)) == theirs
@@ -199,6 +219,7 @@ def test_a_sagemaker_file(tmp_path):
     ("text", "processes"),
     [
         (MULTI_GPU + "num_processes: auto", "auto"),
+        (PLAIN + "num_machines: 0\nfsdp_config: {fsdp_offload_params: cpu}", 1),
         (MULTI_GPU + "num_processes: 2\ndeepspeed_config: None\ndowncast_bf16: None", 2),
         (PLAIN + "num_processes: 1\nmain_process_port: ${MASTER_PORT}", 1),
         ("distributed_type: MULTI_CPU\nnum_processes: null", None),
@@ -242,7 +263,7 @@ def test_whatever_stock_starts_starts_the_same(job, tmp_path):
     """Each key in turn gets each odd value, in a plain job and under FSDP2."""
     names = [field.name for field in dataclasses.fields(ClusterConfig)]
     places = [(None, name) for name in names if name not in ("kt_config", "distributed_type")]
-    places += [(section, key) for section in ("fsdp_config", "parallelism_config") for key in sections()[section].kinds]
+    places += [(section, key) for section in ("fsdp_config", "parallelism_config") for key in _section_keys()[section]]
     files = []
     for base in (PLAIN, FSDP2):
         for section, key in places:
@@ -297,7 +318,7 @@ def test_nested_aliases_are_never_written_out(job, use):
     job(PLAIN)  # which imports and caches what every launch needs
     tracemalloc.start()
     try:
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError):
             job("\n".join([PLAIN + "megatron_lm_config:", *levels, use]))
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:

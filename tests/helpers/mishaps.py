@@ -3,11 +3,13 @@
 import atexit
 import code
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import resource
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -17,11 +19,14 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, PartialState
 from torch.utils.data import DataLoader
 
+from accelerate_kt import KTransformersPlugin
 from accelerate_kt.watchdog.rank import current_watchdog
+from accelerate_kt.watchdog.timeouts import barrier_ranks
 from helpers.models import VOCAB, build
-from helpers.training import batch, make_accelerator, make_optimizer, prepared
+from helpers.training import batch, make_accelerator, make_optimizer, prepared, train_plain, train_prepared
 
 TIMEOUT = 3
 SLOW = float(os.environ.get("SLOW_SECONDS", TIMEOUT + 2))
@@ -69,7 +74,7 @@ def strike(number=None, *also):
         os.kill(pid, number)
 
 
-def watcher():
+def monitor():
     (child,) = psutil.Process().children()
     return child.pid
 
@@ -101,9 +106,9 @@ def killed_with_the_store_and_live_workers():
     ctypes.PyDLL(None).sleep(FOR_EVER)  # holds the GIL
 
 
-def killed_with_its_watcher():
+def killed_with_its_monitor():
     rank = Rank()
-    rank.before_experts(1, lambda _: strike(signal.SIGKILL, watcher()))
+    rank.before_experts(1, lambda _: strike(signal.SIGKILL, monitor()))
     rank.step()
 
 
@@ -128,8 +133,8 @@ def suspended():
 
 def machine_lost():
     rank = Rank()
-    time.sleep(1)  # so that its watcher has been heard
-    rank.before_experts(1, lambda _: strike(signal.SIGSTOP, watcher()))
+    time.sleep(1)  # so that its monitor has been heard
+    rank.before_experts(1, lambda _: strike(signal.SIGSTOP, monitor()))
     rank.step()
 
 
@@ -327,20 +332,20 @@ def typo_in_a_debugger():
     rank.step()
 
 
-def watcher_reaped_after_a_clean_exit():
+def monitor_reaped_after_a_clean_exit():
     rank = Rank()
     if rank.number == 1:
-        current_watchdog()._leave()  # the first thing at exit
+        current_watchdog()._finish()  # the first thing at exit
         time.sleep(1)
-        os.kill(watcher(), signal.SIGKILL)
+        os.kill(monitor(), signal.SIGKILL)
     else:
         time.sleep(SLOW + TIMEOUT)
 
 
 def saving_on_a_schedulers_signal():
     rank = Rank()
-    time.sleep(2)  # so that its watcher has started
-    os.kill(watcher(), signal.SIGTERM)
+    time.sleep(2)  # so that its monitor has started
+    os.kill(monitor(), signal.SIGTERM)
     if rank.number == 1:
         strike(signal.SIGKILL)
     time.sleep(SLOW + 2)
@@ -356,6 +361,63 @@ def paused_by_its_user():
         os._exit(0)
     os.kill(os.getpid(), signal.SIGSTOP)
     rank.step()
+
+
+def with_switch(value):
+    return Accelerator(kt_config=KTransformersPlugin(enabled=True, kt_config={"kt_watchdog": value}))
+
+
+def traces_of_a_watchdog():
+    """torch sets an exception hook of its own, so ours is known by its module."""
+    names = sys.excepthook.__module__, *(thread.name for thread in threading.enumerate())
+    handlers = faulthandler.is_enabled(), faulthandler.unregister(signal.SIGTERM)
+    return [current_watchdog(), *handlers, *psutil.Process().children(), *(n for n in names if "watchdog" in n)]
+
+
+def barrier_timeout():
+    return barrier_ranks().group._get_backend(torch.device("cpu")).options._timeout
+
+
+def train_unwatched(accelerator):
+    model = build("stacked")
+    record = train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
+    accelerator.save_state("state")
+    assert not any(traces := traces_of_a_watchdog()), traces
+    assert barrier_timeout() == dist.constants.default_pg_timeout
+    torch.testing.assert_close(record.losses, train_plain(build("stacked")).losses)
+
+
+def switched_off_by_a_variable():
+    os.environ["ACCELERATE_KT_WATCHDOG"] = "false"
+    unpatched = os._exit, torch.autograd.backward
+    train_unwatched(Accelerator())
+    assert (os._exit, torch.autograd.backward) == unpatched
+
+
+def switched_off_by_a_plugin_after_it_started():
+    PartialState()
+    assert monitor()
+    train_unwatched(with_switch(False))
+
+
+def switched_on_by_a_plugin():
+    os.environ["ACCELERATE_KT_WATCHDOG"] = "false"
+    PartialState()
+    with_switch(True)
+    assert monitor()
+    assert barrier_timeout() == timedelta(days=1)
+
+
+def ranks_disagree_on_the_switch():
+    with pytest.raises(RuntimeError, match="Ranks disagree on `kt_watchdog`"):
+        with_switch(os.environ["RANK"] == "0")
+
+
+def ranks_disagree_after_it_started():
+    os.environ["ACCELERATE_KT_TIMEOUT"] = "60"  # or, on a busy machine, the watchdog that is left stops its rank first
+    accelerator = with_switch(PartialState().is_main_process)
+    with pytest.raises(RuntimeError, match="Ranks disagree on `kt_watchdog`"):
+        accelerator.prepare(build("stacked"))
 
 
 def exits_at_different_times():

@@ -1,17 +1,17 @@
-"""Whether KT is on in this process, with which plugin, and what that means for ranks that `torchrun` started."""
+"""Tracks whether KT is on in this process and with which plugin, and sets up the ranks that `torchrun` started."""
 
 import contextvars
-import functools
 import os
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, parse_flag_from_env
 
 import _accelerate_kt_hook as hook
-from accelerate_kt.config.keys import ENABLED
+from accelerate_kt.config.keys import ENABLED, WATCHDOG
 from accelerate_kt.config.plugin import KTransformersPlugin
-from accelerate_kt.patching.patch import apply_module, rebuild
+from accelerate_kt.patching.patch import activate
 from accelerate_kt.utils.log import announce
 
 # The full state dict is as under DDP, so that `from_pretrained` loads a Trainer checkpoint and `save_only_model` works.
@@ -20,13 +20,12 @@ FSDP2_DEFAULTS = {
     "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
     "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT",
 }
-_ARGUMENTS = "transformers.training_args"
 _chosen: KTransformersPlugin | None = None
-_keeps_choice = contextvars.ContextVar("Accelerate's state is being reset, but not by the user", default=False)
+_keeps_plugin = contextvars.ContextVar("Accelerate's state is being reset, but not by the user", default=False)
 
 
-def choose_plugin(kt_config: Any) -> None:
-    """Take the `kt_config` of an `Accelerator` that is about to be made. It holds for later ones that get none."""
+def choose_plugin(kt_config: object) -> None:
+    """Put in force the `kt_config` of an `Accelerator` about to be made. It holds for later ones that get none."""
     global _chosen
     if kt_config is not None:
         if not isinstance(kt_config, KTransformersPlugin):
@@ -34,20 +33,35 @@ def choose_plugin(kt_config: Any) -> None:
                 f"`kt_config` must be a KTransformersPlugin, not {type(kt_config).__name__}. "
                 "Pass settings as `KTransformersPlugin(enabled=True, kt_config={...})`."
             )
-        hook.once_imported(_ARGUMENTS, _patch_training_arguments)
+        hook.once_imported("transformers.training_args", _patch_training_arguments)
         _chosen = kt_config
     if _asks_for("FSDP"):  # upstream is about to make a plugin from the variables, by default for FSDP1
         switch_fsdp2_on()
 
 
+def _patch_training_arguments() -> None:
+    activate("transformers.training_args")
+
+
 def forget_plugin() -> None:
+    """Drop the plugin that was chosen in Python, except inside `keeping_plugin`."""
     global _chosen
-    if not _keeps_choice.get():
+    if not _keeps_plugin.get():
         _chosen = None
 
 
+@contextmanager
+def keeping_plugin() -> Iterator[None]:
+    """Keep the chosen plugin while a library, and not the user, resets Accelerate's state."""
+    token = _keeps_plugin.set(True)
+    try:
+        yield
+    finally:
+        _keeps_plugin.reset(token)
+
+
 def plugin_in_force() -> KTransformersPlugin | None:
-    """The plugin that was chosen in Python, or else the one that the variables describe. None with KT off."""
+    """Return the plugin that was chosen in Python, or else the one that the variables describe. None with KT off."""
     if _chosen is not None:
         return _chosen if _chosen.enabled else None
     earlier = AcceleratorState._shared_state.get("kt_config")
@@ -55,7 +69,17 @@ def plugin_in_force() -> KTransformersPlugin | None:
 
 
 def record_plugin(state: AcceleratorState) -> None:
+    """Store the plugin in force as `state.kt_config`."""
     state.kt_config = plugin_in_force()
+
+
+def wants_watchdog() -> bool:
+    """Whether `kt_watchdog` is true, as by default. It reads no other setting: `prepare` checks those on all ranks."""
+    if (plugin := plugin_in_force()) is None:
+        return True
+    if isinstance(plugin.kt_config, Mapping) and (given := plugin.kt_config.get(WATCHDOG.name)) is not None:
+        return WATCHDOG.read(given, f"`{WATCHDOG.name}` in the plugin's `kt_config`")
+    return WATCHDOG.from_environment() is not False
 
 
 def switch_fsdp2_on() -> bool:
@@ -83,31 +107,3 @@ def without_ddp(backend: str | None, distributed_type: DistributedType) -> tuple
 
 def _asks_for(backend: str) -> bool:
     return parse_flag_from_env(f"ACCELERATE_USE_{backend}")
-
-
-@functools.cache
-def _patch_training_arguments() -> None:
-    apply_module(__name__, aliases_in=_ARGUMENTS, feature="`Accelerator(kt_config=...)`")
-
-
-def _keeping_choice(original: "functools.cached_property[Any]") -> "functools.cached_property[Any]":
-    @functools.wraps(original.func)
-    def setup(arguments: Any) -> Any:
-        token = _keeps_choice.set(True)
-        try:
-            return original.func(arguments)
-        finally:
-            _keeps_choice.reset(token)
-
-    patched = functools.cached_property(setup)
-    patched.attrname = original.attrname
-    return patched
-
-
-setup_devices = rebuild(
-    f"{_ARGUMENTS}:TrainingArguments",
-    "_setup_devices",
-    _keeping_choice,
-    why="It resets Accelerate's state, which would switch off KT that was switched on in Python.",
-    until="Never.",
-)

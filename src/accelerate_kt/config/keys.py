@@ -21,10 +21,12 @@ from accelerate_kt.config.values import (
 
 @dataclass(frozen=True)
 class Key:
+    """One setting. `reader` says which part uses it, and its flag and variable follow from its name."""
+
     name: str
-    kind: Kind
+    kind: Kind[Any]
     help: str
-    reader: Literal["plugin", "engine", "watch", "kt-kernel"] = "kt-kernel"
+    reader: Literal["plugin", "engine", "watchdog", "kt-kernel"] = "kt-kernel"
     default: Any = None
     aliases: tuple[str, ...] = ()
     irregular_flag: str = ""
@@ -37,15 +39,20 @@ class Key:
 
     @property
     def variable(self) -> str:
+        """The name of the environment variable."""
         return self.irregular_variable or f"ACCELERATE_{self.option.upper()}"
 
-    def read(self, value: Any, source: str) -> Any:
+    def read(self, value: object, source: str) -> Any:
+        """Convert a value, or raise a `ValueError` that names its `source`."""
         return self.kind.checked(value, source)
 
     def from_environment(self) -> Any:
+        """Return the variable's value, or None if it is unset or empty."""
         text = os.environ.get(self.variable, "").strip()
         return self.read(text, self.variable) if text else None
 
+
+Settings = dict[Key, Any]
 
 ENABLED = Key(
     "enabled",
@@ -107,11 +114,18 @@ STREAM_THRESHOLD = Key(
     "Under `auto`, an expert with at least this many tokens is streamed. Unset, it is measured at start-up.",
     reader="engine",
 )
+WATCHDOG = Key(
+    "kt_watchdog",
+    BOOLEAN,
+    "Stop every rank, with the cause, when one fails or hangs. If false, only torch's own timeouts apply.",
+    reader="watchdog",
+    default=True,
+)
 TIMEOUT = Key(
     "kt_timeout",
     whole_number(3),
     "Seconds until a job stops whose ranks all wait for each other, or that has a frozen rank. Slow work never counts.",
-    reader="watch",
+    reader="watchdog",
     default=45,
 )
 
@@ -123,6 +137,7 @@ KEYS = (
     ACTIVATION_POLICY_KEY,
     EXPERT_DEVICE,
     STREAM_THRESHOLD,
+    WATCHDOG,
     TIMEOUT,
     BYPASS_DEVICE_MAP_CHECK,
     SKIP_DEVICE_PLACEMENT,
@@ -160,14 +175,13 @@ PYTHON_ONLY = (
     "kt_wrap_kwargs",
 )
 
-Settings = dict[Key, Any]
-
 
 def settings_from_environment() -> Settings:
+    """Return the settings whose variables are set."""
     return {key: value for key in KEYS if (value := key.from_environment()) is not None}
 
 
-def settings_from_mapping(mapping: Any, source: str) -> Settings:
+def settings_from_mapping(mapping: object, source: str) -> Settings:
     """Check and convert a `kt_config` mapping. A null counts as not given."""
     if not isinstance(mapping, Mapping):
         raise ValueError(f"{source} is {shown(mapping)}, but must hold keys and values, such as `enabled: true`.")

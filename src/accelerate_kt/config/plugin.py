@@ -13,7 +13,7 @@ _SUPPORTED_TYPES = (DistributedType.NO, DistributedType.FSDP)
 
 @dataclass
 class KTransformersPlugin:
-    """Pass as `Accelerator(kt_config=...)` to keep a model's routed experts in host memory.
+    """Keeps a model's routed experts in host memory, when passed as `Accelerator(kt_config=...)`.
 
     Args:
         enabled: The master switch. Defaults to `ACCELERATE_USE_KT`, else false.
@@ -66,7 +66,7 @@ class KTransformersPlugin:
 
 
 def settings_of(plugin: KTransformersPlugin) -> keys.Settings:
-    """What the plugin says, over what the environment says."""
+    """Return the checked settings of a plugin. Those that it lacks come from the variables."""
     given = plugin.kt_config
     if given is None:
         given = {}

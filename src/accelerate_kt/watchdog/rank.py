@@ -1,7 +1,4 @@
-"""A rank's side of the watch: starting its watcher, and telling it what the rank is doing.
-
-Counting a model's forward passes, and noting an error in a pass even if the script catches it.
-"""
+"""A rank's side of the watchdog: starts its monitor process, and reports passes, waits and errors to it."""
 
 import atexit
 import faulthandler
@@ -14,9 +11,9 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -24,154 +21,277 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accelerate_kt.config.keys import TIMEOUT
+from accelerate_kt.config import keys
+from accelerate_kt.config.choice import wants_watchdog
 from accelerate_kt.distributed.cpu_affinity import meet_neighbors
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.registry import hosted_layers
+from accelerate_kt.patches.instances.edges import WATCHED_GENERATE
 from accelerate_kt.patching.checks import require
-from accelerate_kt.patching.patch import apply_module, around
+from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.patching.requirements import Feature
-from accelerate_kt.watchdog.frames import account_of, collective_at, is_cut_off
-from accelerate_kt.watchdog.links import connect
-from accelerate_kt.watchdog.status import BEAT
-from accelerate_kt.watchdog.timeouts import gate
+from accelerate_kt.watchdog import links, monitor
+from accelerate_kt.watchdog.timeouts import barrier_ranks, set_barrier_timeout
+
+# A thread that gloo blocks has its innermost frame in one of these modules.
+_BLOCKING = ("distributed_c10d", "_functional_collectives", "_fsdp_collectives", "_fsdp_param_group")
+_LIBRARIES = ("torch", "accelerate", "accelerate_kt", "accelerate_kt_patches", "contextlib")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+_DISCONNECTED = ("connection closed", "connection reset", "broken pipe", "remote process exited")
+_MAX_ERROR_LENGTH = 600
+
+_watchdog: "Watchdog | None" = None
+_ranks_have_met = False
+
+
+def current_watchdog() -> "Watchdog | None":
+    """Return this rank's watchdog, if one is running."""
+    return _watchdog
+
+
+def start_watchdog() -> "Watchdog | None":
+    """Start the watchdog of a job with several ranks, or stop it if `kt_watchdog` is now false, and return it.
+
+    Every rank must make the first call, and any that starts it. `PartialState()` may have started it before the
+    script made the plugin that switches it off.
+    """
+    global _watchdog, _ranks_have_met
+    if not dist.is_initialized() or dist.get_world_size() == 1 or os.name != "posix":
+        return _watchdog
+    is_wanted = wants_watchdog()
+    if _ranks_have_met and is_wanted == (_watchdog is not None):
+        return _watchdog
+    require(Feature.WATCHDOG)
+    if _watchdog is not None:
+        _watchdog.stop()
+        _watchdog = None
+    else:
+        _require_same_switch(is_wanted)
+        _watchdog, _ranks_have_met = Watchdog(barrier_ranks()) if is_wanted else None, True
+        meet_neighbors(barrier_ranks())
+    set_barrier_timeout(is_long=is_wanted)
+    return _watchdog
+
+
+def _require_same_switch(is_on: bool) -> None:
+    barrier_ranks().require_same(is_on, f"`{keys.WATCHDOG.name}`")
 
 
 class Watchdog:
-    def __init__(self) -> None:
-        self.timeout: float = TIMEOUT.from_environment() or TIMEOUT.default
-        self.thread = threading.get_ident()  # the one that runs the model
-        self.passes = 0
-        self._has_failed = False
-        self._line, theirs = socket.socketpair()
-        self._line.settimeout(None)
-        self._watcher = _start_watcher(theirs, self.timeout)
-        self._is_done = threading.Event()
-        self._sampler = threading.Thread(target=self._sample, name="accelerate-kt watch", daemon=True)
-        self._sampler.start()
-        self._report_endings()
+    """The connection to this rank's monitor, and the hooks that report to it. Every rank must create one at once."""
 
-    def report(self, **changes: Any) -> None:
-        """Changes to this rank's `Status`. One write, so that threads need no lock, which a fork could copy held."""
+    def __init__(self, ranks: Ranks) -> None:
+        self.timeout: float = keys.TIMEOUT.from_environment() or keys.TIMEOUT.default
+        self._model_thread = threading.get_ident()
+        self._passes = 0
+        self._has_failed = False
+        self._pipe, monitor_end = socket.socketpair()
+        self._pipe.settimeout(None)
+        self._monitor = _start_monitor(ranks, monitor_end, self.timeout)
+        self._is_done = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, name="accelerate-kt watchdog", daemon=True)
+        self._sampler.start()
+
+        # Every way to end but SIGKILL leaves word, so an end without any is that.
+        self._excepthook, sys.excepthook = sys.excepthook, self._report_uncaught
+        atexit.register(self._finish)
+        activate("os_exit")
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+        faulthandler.register(signal.SIGTERM, self._pipe.fileno(), all_threads=False, chain=True)
+        self._owns_faulthandler = not faulthandler.is_enabled()
+        if self._owns_faulthandler:
+            faulthandler.enable(self._pipe.fileno(), all_threads=False)
+        # A forked child, such as a DataLoader's worker, must neither speak for its rank nor keep the pipe open.
+        os.register_at_fork(after_in_child=self._disconnect)
+
+    def stop(self) -> None:
+        """End the monitor as a clean exit would, and remove those hooks that the script has not replaced since."""
+        self._finish()
+        self._disconnect()
+        self._monitor.wait()
+        atexit.unregister(self._finish)
+        if sys.excepthook == self._report_uncaught:
+            sys.excepthook = self._excepthook
+        if signal.getsignal(signal.SIGTERM) is self._sigterm_handler:
+            faulthandler.unregister(signal.SIGTERM)
+        if self._owns_faulthandler:
+            faulthandler.disable()
+
+    def report(self, **changes: object) -> None:
+        """Send changes to this rank's `Status`. It is one write and takes no lock, which a fork could copy held."""
         with suppress(OSError):
-            os.write(self._line.fileno(), json.dumps(changes).encode() + b"\n")
+            os.write(self._pipe.fileno(), monitor.encode(changes))
+
+    def report_exit(self, fault: str = "", is_effect: bool = False) -> None:
+        """Say that the rank is about to end, with a `fault` or cleanly. Only the first fault counts."""
+        if fault and not self._has_failed:
+            self._has_failed = True
+            self.report(is_exiting=True, fault=fault, is_effect=is_effect)
+        else:
+            self.report(is_exiting=True, waiting="")
 
     def set_timeout(self, seconds: float) -> None:
+        """Change `kt_timeout`."""
         self.timeout = seconds
         self.report(timeout=seconds)
 
-    def others_stuck(self, seconds: float) -> str:
-        """Where the other ranks are, if none has been able to move for so long."""
-        self.report(ask=seconds)
-        with self._line.makefile("rb") as replies:
+    def stuck_ranks(self, seconds: float) -> str:
+        """Describe the other ranks if none has been able to move for `seconds`. Otherwise return ""."""
+        self.report(query=seconds)
+        with self._pipe.makefile("rb") as replies:
             return json.loads(replies.readline())
 
-    def fail(self, fault: str, is_effect: bool = False) -> None:
-        if not self._has_failed:
-            self._has_failed = True
-            self.report(fault=fault, is_effect=is_effect, is_leaving=True)
+    def begin_pass(self, phase: str) -> None:
+        """Count a forward pass, and wait until every rank has come to it."""
+        self._model_thread, self._passes = threading.get_ident(), self._passes + 1
+        self.report(passes=self._passes, phase="at the start of forward pass")
+        dist.barrier(barrier_ranks().group)
+        self.report(phase=phase, error="")
+
+    def end_pass(self, error: BaseException | None, phase: str = "") -> None:
+        """Report that the rank has left a pass, and with which error, since the script may catch that."""
+        if error is None:
+            self.report(phase=phase)
+        elif not _is_disconnect(error):
+            self.report(phase=phase, error=_describe(error))
 
     def _sample(self) -> None:
-        while not self._is_done.wait(BEAT):
+        while not self._is_done.wait(monitor.HEARTBEAT):
             with suppress(MemoryError):
-                self.report(waiting=collective_at(_frame_of(self.thread)), collectives=_collectives())
+                self.report(waiting=_collective_at(_frame_of(self._model_thread)), collectives=_count_collectives())
 
-    def _report_endings(self) -> None:
-        """Every way to end but SIGKILL leaves word, so an end without any is that."""
-        previous = sys.excepthook
+    def _report_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            self._excepthook(kind, error, trace)
+        finally:
+            if trace is not None and trace.tb_frame.f_back is None:  # debuggers pass handled errors here too
+                self.report_exit(_describe(error), is_effect=_is_disconnect(error))
 
-        def report_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            try:
-                previous(kind, error, trace)
-            finally:
-                if trace is not None and trace.tb_frame.f_back is None:  # debuggers pass handled errors here too
-                    self.fail(account_of(error), is_effect=is_cut_off(error))
-
-        sys.excepthook = report_error
-        atexit.register(self._leave)
-        apply_module(__name__, aliases_in="os", feature=Feature.WATCHDOG)
-        faulthandler.register(signal.SIGTERM, self._line.fileno(), all_threads=False, chain=True)
-        if not faulthandler.is_enabled():
-            faulthandler.enable(self._line.fileno(), all_threads=False)
-        os.register_at_fork(after_in_child=self._mute)
-
-    def _leave(self) -> None:
+    def _finish(self) -> None:
         self._is_done.set()
         self._sampler.join()  # a daemon thread that is inside torch as Python ends aborts the process
-        self.report(is_leaving=True, waiting="")
+        self.report_exit()
 
-    def _mute(self) -> None:
-        """A forked child, such as a DataLoader's worker, must neither speak for its rank nor keep the line open."""
+    def _disconnect(self) -> None:
+        """Close the pipe, but keep its descriptor valid, since `faulthandler` may still write there."""
         self._is_done = threading.Event()
         with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), self._line.fileno(), inheritable=False)
+            os.dup2(nowhere.fileno(), self._pipe.fileno(), inheritable=False)
 
 
-_watch: Watchdog | None = None
-
-
-def current_watchdog() -> Watchdog | None:
-    return _watch
-
-
-def start_watchdog() -> Watchdog | None:
-    """Collective on its first call, if there are several ranks. The watch lasts as long as the process."""
-    global _watch
-    if _watch is None and dist.is_initialized() and dist.get_world_size() > 1 and os.name == "posix":
-        require(Feature.WATCHDOG)
-        _watch = Watchdog()
-        meet_neighbors(gate())
-    return _watch
-
-
-@around(os, "_exit", why="`multiprocessing` ends a rank with it, which would look like a SIGKILL.", until="Never.")
-def exit_at_once(original: Callable[[int], None], status: int) -> None:
-    if _watch is not None:
-        if status:
-            _watch.fail(f"exited with status {status}.")
-        _watch.report(is_leaving=True, waiting="")
-    original(status)
-
-
-def _start_watcher(line: socket.socket, timeout: float) -> "subprocess.Popen[bytes]":
-    ranks = gate()
+def _start_monitor(ranks: Ranks, pipe: socket.socket, timeout: float) -> "subprocess.Popen[bytes]":
+    launcher = os.getppid() if dist.is_torchelastic_launched() else None
     machines = ranks.all_gather(socket.gethostname())
-    links = connect(ranks)
-    arguments = {
-        "rank": ranks.rank,
-        "pid": os.getpid(),
-        "launcher": os.getppid() if dist.is_torchelastic_launched() else None,
-        "machines": machines,
-        "timeout": timeout,
-        "line": line.fileno(),
-        "links": {rank: link.fileno() for rank, link in links.items()},
-    }
-    watcher = subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("__main__.py"), json.dumps(arguments)],
+    job = {"rank": ranks.rank, "pid": os.getpid(), "launcher": launcher, "machines": machines, "timeout": timeout}
+    peers = links.connect(ranks)
+    sockets = {"pipe": pipe.fileno(), "links": {rank: link.fileno() for rank, link in peers.items()}}
+    process = subprocess.Popen(
+        [sys.executable, "-P", monitor.__file__, json.dumps([job, sockets])],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        pass_fds=[each.fileno() for each in (line, *links.values())],
+        pass_fds=[each.fileno() for each in (pipe, *peers.values())],
         start_new_session=True,  # torchrun signals a rank's whole process group
     )
-    for each in (line, *links.values()):
+    for each in (pipe, *peers.values()):
         each.close()
-    return watcher
+    return process
+
+
+def watch_passes(root: nn.Module) -> None:
+    """Make the ranks meet before each forward pass of a model with experts, and report its passes to the watchdog.
+
+    Call it last, so that they meet before FSDP2 gathers. They meet with the watchdog off too, because gloo aborts, or
+    mixes up data, if their collectives differ.
+    """
+    if not (_ranks_have_met and _has_experts(root)):
+        return
+    _require_same_switch(_watchdog is not None)  # a rank stops its watchdog without asking the others
+    # Under PEFT, `generate` calls an inner model.
+    for module in {root, *(each for each in root.modules() if hasattr(type(each), "generate") and _has_experts(each))}:
+        module.register_forward_pre_hook(_before_forward, prepend=True)
+        module.register_forward_hook(_after_forward, always_call=True)
+    if _watchdog is not None:
+        activate("torch.autograd")
+        if callable(generate := getattr(root, "generate", None)):
+            WATCHED_GENERATE.install(root, functools.wraps(generate)(functools.partial(_generate, generate)))
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return bool(hosted_layers(module) or kernel_wrappers(module))
+
+
+def _begin_pass(phase: str) -> None:
+    if _watchdog is None:
+        dist.barrier(barrier_ranks().group)
+    else:
+        _watchdog.begin_pass(phase)
+
+
+@torch.compiler.disable
+def _before_forward(module: nn.Module, args: object) -> None:
+    _begin_pass("in forward pass")
+
+
+@torch.compiler.disable
+def _after_forward(module: nn.Module, args: object, output: object) -> None:
+    if _watchdog is not None:
+        _watchdog.end_pass(sys.exception() if output is None else None)
+
+
+def _generate(original: Original, *args: Any, **kwargs: Any) -> object:
+    _begin_pass("")
+    return original(*args, **kwargs)
+
+
+@contextmanager
+def reporting_failures(ranks: Ranks) -> Iterator[None]:
+    """Run a save under `ranks.failing_together()`, and report its error to the watchdog too.
+
+    A save runs the script's own hooks, whose collectives may keep the other ranks from ever hearing of the error.
+    """
+    try:
+        with ranks.failing_together():
+            try:
+                yield
+            except Exception as error:
+                if _watchdog is not None:
+                    _watchdog.end_pass(error, "in a failed save after forward pass")
+                raise
+    finally:
+        if _watchdog is not None:
+            _watchdog.report(phase="", error="")
 
 
 def _frame_of(thread: int) -> FrameType | None:
-    pauses = sys.version_info < (3, 12) and gc.isenabled()  # there, a collection inside this call can deadlock
-    if pauses:
+    pauses_gc = sys.version_info < (3, 12) and gc.isenabled()  # there, a collection inside this call can deadlock
+    if pauses_gc:
         gc.disable()
     try:
         return sys._current_frames().get(thread)
     finally:
-        if pauses:
+        if pauses_gc:
             gc.enable()
 
 
-def _collectives() -> int:
-    """How many this rank has begun, which tells a loop of collectives from one that never ends."""
+def _collective_at(frame: FrameType | None) -> str:
+    """Name the collective that an innermost frame is in, and the script's line that called it. Otherwise return ""."""
+    while frame is not None and _module(frame) == "torch._ops":
+        frame = frame.f_back
+    if frame is None or not _module(frame).startswith("torch.distributed.") or not _module(frame).endswith(_BLOCKING):
+        return ""
+    name = frame.f_code.co_name
+    while frame.f_back is not None and _module(frame).partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return f"`{name}`, from {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _count_collectives() -> int:
+    """Count the collectives that this rank has begun, which tells a loop of them from one that never ends."""
     count = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(RuntimeError):  # a backend that does not count
@@ -179,96 +299,19 @@ def _collectives() -> int:
     return count
 
 
-Original = Callable[..., Any]
+def _is_disconnect(error: BaseException) -> bool:
+    """Whether an error is what the end of another rank looks like from inside a collective."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_from_backend = isinstance(error, RuntimeError) and bool(frames and _collective_at(frames[-1]))
+    return isinstance(error, dist.DistNetworkError) or (is_from_backend and _mentions(error, _DISCONNECTED))
 
 
-def watch_passes(root: nn.Module) -> None:
-    """Call it last, so that ranks meet before FSDP2 gathers. gloo aborts, or mixes up data, if collectives differ."""
-    if current_watchdog() is None or not _has_experts(root):
-        return
-    # Under PEFT, `generate` calls an inner model.
-    for module in {root, *(each for each in root.modules() if hasattr(type(each), "generate") and _has_experts(each))}:
-        module.register_forward_pre_hook(_enter_forward, prepend=True)
-        module.register_forward_hook(_leave_forward, always_call=True)
-    if hasattr(root, "generate"):
-        vars(root)["generate"] = functools.wraps(root.generate)(functools.partial(_generate, root.generate))  # type: ignore[arg-type]
-    _patch_backward()
+def _describe(error: BaseException) -> str:
+    """Put an error into words that follow a rank's name."""
+    text = traceback.format_exception_only(error)[0].strip()[:_MAX_ERROR_LENGTH]
+    is_from_allocator = isinstance(error, RuntimeError | OSError) and _mentions(error, _OUT_OF_MEMORY)
+    return f"ran out of memory: {text}" if is_from_allocator or isinstance(error, MemoryError) else f"raised {text}"
 
 
-def _has_experts(module: nn.Module) -> bool:
-    return bool(hosted_layers(module) or kernel_wrappers(module))
-
-
-def _meet(then_inside: str) -> None:
-    watch = current_watchdog()
-    assert watch is not None
-    watch.thread, watch.passes = threading.get_ident(), watch.passes + 1
-    watch.report(passes=watch.passes, inside="at the start of forward pass")
-    dist.barrier(gate().group)
-    watch.report(inside=then_inside, error="")
-
-
-def _leave(error: BaseException | None) -> None:
-    watch = current_watchdog()
-    assert watch is not None
-    if error is None:
-        watch.report(inside="")
-    elif not is_cut_off(error):
-        watch.report(inside="", error=account_of(error))
-
-
-@torch.compiler.disable
-def _enter_forward(module: nn.Module, args: Any) -> None:
-    _meet("in forward pass")
-
-
-@torch.compiler.disable
-def _leave_forward(module: nn.Module, args: Any, output: Any) -> None:
-    _leave(sys.exception() if output is None else None)
-
-
-def _generate(original: Original, *args: Any, **kwargs: Any) -> Any:
-    _meet("")
-    return original(*args, **kwargs)
-
-
-@contextmanager
-def reporting_failures(ranks: Ranks) -> Iterator[None]:
-    """`failing_together` around a script's own code, whose collectives may keep the other ranks from coming."""
-    watch = current_watchdog()
-    try:
-        with ranks.failing_together():
-            try:
-                yield
-            except Exception as error:
-                if watch is not None and not is_cut_off(error):
-                    watch.report(inside="in a failed save after forward pass", error=account_of(error))
-                raise
-    finally:
-        if watch is not None:
-            watch.report(inside="", error="")
-
-
-@functools.cache
-def _patch_backward() -> None:
-    apply_module(__name__, aliases_in="torch.autograd")
-
-
-@around(
-    torch.autograd,
-    "backward",
-    why="If a script catches an error from it on one rank, the other ranks wait, and must be told why.",
-    until="Never.",
-)
-def backward(original: Original, *args: Any, **kwargs: Any) -> Any:
-    watch = current_watchdog()
-    if watch is None or torch._C._current_graph_task_id() != -1:  # reentrant checkpointing nests it
-        return original(*args, **kwargs)
-    watch.report(inside="in the backward pass after forward pass")
-    try:
-        result = original(*args, **kwargs)
-    except Exception as error:
-        _leave(error)
-        raise
-    _leave(None)
-    return result
+def _mentions(error: BaseException, phrases: tuple[str, ...]) -> bool:
+    return any(phrase in str(error).lower() for phrase in phrases)

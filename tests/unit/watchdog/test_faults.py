@@ -44,11 +44,16 @@ CASES = {
     "forked_children": Case(),
     "paused_by_its_user": Case(),
     "typo_in_a_debugger": Case(),
-    "watcher_reaped_after_a_clean_exit": Case(),
+    "monitor_reaped_after_a_clean_exit": Case(),
     "exits_at_different_times": Case(is_quick=True, size=3),
+    "switched_off_by_a_variable": Case(is_quick=True),
+    "switched_off_by_a_plugin_after_it_started": Case(is_quick=True),
+    "switched_on_by_a_plugin": Case(),
+    "ranks_disagree_on_the_switch": Case(is_quick=True),
+    "ranks_disagree_after_it_started": Case(),
     "killed": Case(rf"Rank 1, on \S+, {KILLED}", size=3),
     "killed_while_loading": Case(rf"Rank 1, on \S+, {KILLED}"),
-    "killed_with_its_watcher": Case(r"Rank 1, on \S+, was killed"),
+    "killed_with_its_monitor": Case(r"Rank 1, on \S+, was killed"),
     "saving_on_a_schedulers_signal": Case(r"Rank 1, on \S+, was killed"),
     "crashed": Case(r"Rank 1, on \S+, crashed: Segmentation fault.*mishaps\.py"),
     "terminated": Case(r"Rank 1, on \S+, was ended by SIGTERM"),
@@ -78,7 +83,7 @@ def jobs(request, tmp_path_factory):
     calls = [item.callspec.params for item in request.session.items if "jobs" in item.fixturenames]
     sizes = {name: case.size for name, case in CHOSEN.items() if {"name": name} in calls}
     folder = tmp_path_factory.mktemp("jobs")
-    run(sys.executable, "-m", "helpers.nursery", folder, json.dumps(sizes), PYTHONPATH=ROOT / "tests")
+    run(sys.executable, "-m", "helpers.nursery", folder, json.dumps(sizes), cwd=ROOT / "tests")
     return folder
 
 
@@ -92,7 +97,7 @@ def outcome(folder):
 def test_every_rank_stops_and_says_why(jobs, name):
     for rank, (code, end, output) in enumerate(outcome(jobs / name)):
         assert end - (jobs / name / "struck").stat().st_mtime < 60, output
-        if rank == 1 and name in ("extra_forward_at_the_end", "killed_with_its_watcher"):
+        if rank == 1 and name in ("extra_forward_at_the_end", "killed_with_its_monitor"):
             continue  # it ended with nothing left to speak for it
         assert code != 0, output
         assert ("Saved." in output) == (rank == 0 and name == "saving_on_a_schedulers_signal")
@@ -110,8 +115,9 @@ def holdings():
     gc.collect()
     process = psutil.Process()
     tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
-    watchers = [child for child in process.children() if "faults" in "".join(child.cmdline())]
-    return sum(each.memory_info().rss for each in (process, *watchers)), tensors, process.num_fds()
+    monitors = [child for child in process.children() if "monitor.py" in "".join(child.cmdline())]
+    assert len(monitors) == torch.distributed.is_initialized()
+    return sum(each.memory_info().rss for each in (process, *monitors)), tensors, process.num_fds()
 
 
 def train_on_varying_lengths(model_options, layers):
@@ -144,4 +150,4 @@ def test_memory_does_not_grow_in_500_steps(ranks, monkeypatch, name):
     for (early_bytes, *early_counts), (late_bytes, *late_counts) in ranks(size).run(train_on_varying_lengths, *options):
         print(f"{name}: {early_bytes / 2**20:.1f} MiB at step 100, {late_bytes / 2**20:.1f} MiB at step 500")
         assert late_counts == early_counts
-        assert late_bytes - early_bytes < 10 * 2**20  # a process gains up to half of that while it settles
+        assert late_bytes - early_bytes < 10 * 2**20  # a process gains up to half of that while it warms up

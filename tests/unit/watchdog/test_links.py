@@ -1,4 +1,4 @@
-"""The watchers' connections, with strangers on their port."""
+"""The monitors' connections, with strangers on their port."""
 
 import socket
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ TOKEN = bytes(range(16))
 
 @pytest.fixture
 def listener(monkeypatch):
-    monkeypatch.setattr(links, "_CONNECTING", 2)
+    monkeypatch.setattr(links, "_CONNECT_TIMEOUT", 2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener
 
@@ -30,6 +30,6 @@ def test_strangers_that_call_first_delay_nobody(listener):
 
 
 def test_a_rank_that_never_calls_is_named(listener, monkeypatch):
-    monkeypatch.setattr(links, "_CONNECTING", 0.1)
+    monkeypatch.setattr(links, "_CONNECT_TIMEOUT", 0.1)
     with socket.create_connection(listener.getsockname()), pytest.raises(ConnectionError, match="Rank 3 has not"):
         links._accept(listener, {TOKEN: 3})

@@ -6,18 +6,22 @@ import sys
 import pytest
 import torch
 import yaml
+from accelerate import Accelerator
 from accelerate.commands import launch as launcher
 
+import accelerate_kt
 from accelerate_kt.config.keys import ENABLED, KEYS
-from helpers.commands import ROOT, launch, run
+from helpers.commands import ROOT, run
 from helpers.models import build
-from helpers.training import assert_matches, train_plain
+from helpers.ranks import free_port
+from helpers.training import assert_matches, make_optimizer, train_plain, train_prepared
 
 LEGACY = ROOT / "tests" / "data" / "legacy_kt_config.yaml"
 
 
-def run_job(folder, *flags, mode="full"):
-    result = launch(folder, *flags, "-m", "helpers.job", mode, PYTHONPATH=ROOT / "tests")
+def run_job(folder, *command, mode="full"):
+    job = "--num_processes", 2, "--main_process_port", free_port(), "-m", "helpers.job", mode
+    result = run(*command, *job, cwd=folder, HF_HOME=folder, CUDA_VISIBLE_DEVICES="", PYTHONPATH=ROOT / "tests")
     saved = [torch.load(file, weights_only=False) for file in sorted(folder.glob("rank*.pt"))]
     assert len(saved) == 2
     return [record for record, _ in saved], saved[0][1], result.stderr
@@ -25,43 +29,20 @@ def run_job(folder, *flags, mode="full"):
 
 @pytest.mark.commands
 def test_fsdp2_without_a_gpu_is_one_sharded_job(tmp_path):
-    records, facts, _ = run_job(tmp_path, "--use_fsdp", "--fsdp_version", 2, "--num_processes", 2)
+    records, facts, _ = run_job(tmp_path, "accelerate", "launch", "--use_fsdp", "--fsdp_version", 2)
     assert (facts["is_fsdp2"], facts["expert_layers"], facts["gloo_workers"]) == (True, 0, 1)
     assert_matches(records, train_plain(build("granite")))
 
 
 @pytest.mark.commands
-def test_use_kt_switches_fsdp2_on_and_says_so(tmp_path):
-    records, facts, log = run_job(tmp_path, "--cpu", "--use_kt", "--num_processes", 2, mode="lora")
-    assert (facts["is_fsdp2"], facts["expert_layers"]) == (True, 2)
-    assert (tmp_path / "state" / "pytorch_model_fsdp.bin").is_file()
-    assert log.count("needs FSDP2, so it is switched on") == log.count("2 expert layers run on the CPU") == 1
-    assert_matches(records, train_plain(build("granite", "lora")))
-
-
-@pytest.mark.commands
-def test_legacy_launch_file(tmp_path):
-    records, facts, log = run_job(tmp_path, "--config_file", LEGACY, mode="lora")
+def test_use_kt_switches_fsdp2_on_and_says_so_when_run_as_a_module(tmp_path):
+    flags = "--cpu", "--use_kt", "--kt-num-threads", 2, "--kt_backend", "AMXBF16"
+    records, facts, log = run_job(tmp_path, sys.executable, "-m", "accelerate.commands.launch", *flags, mode="lora")
     assert (facts["is_fsdp2"], facts["expert_layers"], facts["threads"]) == (True, 2, 2)
-    assert {name: value for name, value in facts["variables"].items() if "_KT" in name} == {
-        "ACCELERATE_USE_KT": "true",
-        "ACCELERATE_KT_BACKEND": "AMXBF16",
-        "ACCELERATE_KT_NUM_THREADS": "2",
-        "ACCELERATE_KT_TP_ENABLED": "true",
-        "ACCELERATE_KT_THREADPOOL_COUNT": "2",
-        "ACCELERATE_KT_MAX_CACHE_DEPTH": "2",
-        "ACCELERATE_KT_SHARE_BACKWARD_BB": "true",
-        "ACCELERATE_KT_LORA_RANK": "8",
-    }
-    assert log.count("The engine does not use kt_backend") == 1
-    torch.testing.assert_close(records[0].losses, train_plain(build("granite", "lora")).losses, rtol=0.03, atol=0)
-
-
-def test_running_the_launcher_as_a_module(tmp_path):
-    (tmp_path / "show.py").write_text("import os; print(os.environ['ACCELERATE_KT_NUM_THREADS'])")
-    flags = ("--use_kt", "--kt-num-threads", 3, "--num_processes", 1)
-    result = run(sys.executable, "-m", "accelerate.commands.launch", *flags, "show.py", cwd=tmp_path, HF_HOME=tmp_path)
-    assert result.stdout.strip() == "3"
+    assert (tmp_path / "state" / "pytorch_model_fsdp.bin").is_file()
+    for message in ("needs FSDP2, so it is switched on", "2 expert layers run on the CPU", "does not use kt_backend"):
+        assert log.count(message) == 1
+    assert_matches(records, train_plain(build("granite", "lora")))
 
 
 @pytest.fixture
@@ -90,6 +71,34 @@ def plan(tmp_path, monkeypatch):
 
 def kt_variables(planned):
     return {name: value for name, value in planned[1].items() if "_KT" in name}
+
+
+def train_with(variables):
+    os.environ.update(variables)
+    accelerator = Accelerator()
+    model = build("granite", "lora", seed=accelerator.process_index)
+    model, optimizer = accelerator.prepare(model, make_optimizer(model))
+    facts = accelerator.is_fsdp2, accelerate_kt.describe(model).expert_layers, torch.get_num_threads()
+    torch.set_num_threads(1)  # as the next test expects of these ranks
+    return facts, train_prepared(accelerator, model, optimizer).losses
+
+
+def test_legacy_launch_file(plan, ranks):
+    planned = plan("--config_file", LEGACY, "--main_process_port", free_port())
+    assert kt_variables(planned) == {
+        "ACCELERATE_USE_KT": "true",
+        "ACCELERATE_KT_BACKEND": "AMXBF16",
+        "ACCELERATE_KT_NUM_THREADS": "2",
+        "ACCELERATE_KT_TP_ENABLED": "true",
+        "ACCELERATE_KT_THREADPOOL_COUNT": "2",
+        "ACCELERATE_KT_MAX_CACHE_DEPTH": "2",
+        "ACCELERATE_KT_SHARE_BACKWARD_BB": "true",
+        "ACCELERATE_KT_LORA_RANK": "8",
+    }
+    processes, variables = planned
+    (facts, losses), _ = ranks(processes).run(train_with, dict(variables.items() - os.environ.items()))
+    assert facts == (True, 2, 2)
+    torch.testing.assert_close(losses, train_plain(build("granite", "lora")).losses, rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("key", [key for key in KEYS if key is not ENABLED], ids=lambda key: key.name)

@@ -13,6 +13,7 @@ SUBCOMMANDS = {
 
 
 def main() -> int:
+    """Run the chosen subcommand, and return its exit status."""
     parser = argparse.ArgumentParser(prog="accelerate-kt", description="The commands of accelerate-kt.")
     subparsers = parser.add_subparsers(dest="subcommand", required=True)
     for name, (_, summary) in SUBCOMMANDS.items():

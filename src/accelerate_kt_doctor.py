@@ -23,6 +23,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlparse
 
@@ -39,16 +40,21 @@ Facts = dict  # what `probe` found
 
 
 class Finding(NamedTuple):
+    """A problem or a note, with the commands that repair it."""
+
     text: str
     commands: tuple[str, ...] = ()
 
 
-class Range(NamedTuple):
+class Requirement(NamedTuple):
+    """The versions of a package that accelerate-kt supports."""
+
     name: str
     bounds: str
     is_optional: bool = False
 
     def admits(self, version: str) -> bool:
+        """Whether a version is within the bounds."""
         clauses = re.findall(r"([<>!=]=?)\s*([\d.]+)", self.bounds)
         return all(_COMPARISONS.get(sign, operator.eq)(_numbers(version), _numbers(bound)) for sign, bound in clauses)
 
@@ -58,56 +64,64 @@ def _numbers(version: str) -> list[int]:
     return [*map(int, release[0].split(".") if release else ()), 0, 0, 0][:3]
 
 
-def _normal(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def _range(requirement: str, is_optional: bool = False) -> Range:
-    name, bounds = re.findall(r"^([\w.-]+)(?:\[.*?\])?\s*\(?([^;)]*)", requirement.strip())[0]
-    return Range(_normal(name), ",".join(sorted(bounds.replace(" ", "").split(","), reverse=True)), is_optional)
+def _requirement(line: str, is_optional: bool = False) -> Requirement:
+    name, bounds = re.findall(r"^([\w.-]+)(?:\[.*?\])?\s*\(?([^;)]*)", line.strip())[0]
+    return Requirement(
+        _normalize(name), ",".join(sorted(bounds.replace(" ", "").split(","), reverse=True)), is_optional
+    )
 
 
 class Installation:
-    """What the package metadata says. Reading it imports nothing."""
+    """The installed packages, read from their metadata without importing any.
+
+    `ours` is this project, and `earlier` the other one that has its name on PyPI.
+    """
 
     def __init__(self) -> None:
         self.packages: dict[str, metadata.Distribution] = {}
         self.ours = self.earlier = None
         for package in reversed(list(metadata.distributions())):  # the first on the path wins
-            name = _normal(package.metadata.get("Name") or "")  # type: ignore[attr-defined]
+            name = _normalize(package.metadata.get("Name") or "")  # type: ignore[attr-defined]
             if name != "accelerate-kt":
                 self.packages[name] = package
-            elif any(_range(line).name == "accelerate" for line in package.requires or ()):
+            elif any(_requirement(line).name == "accelerate" for line in package.requires or ()):
                 self.ours = package
             else:  # it has our name, but holds a copy of Accelerate instead of requiring it
                 self.earlier = package
-        self.ranges = {each.name: each for each in reversed(list(self._declared_ranges()))}
+        self.requirements = {each.name: each for each in reversed(list(self._declared_requirements()))}
 
-    def _declared_ranges(self) -> Iterator[Range]:
+    def _declared_requirements(self) -> Iterator[Requirement]:
         if self.ours is not None:
-            yield Range("python", self.ours.metadata["Requires-Python"])
+            yield Requirement("python", self.ours.metadata["Requires-Python"])
             for line in self.ours.requires or ():
                 extra = "".join(re.findall(r"extra == ['\"](.+?)['\"]", line))
                 if extra not in DEVELOPMENT_EXTRAS:
-                    yield _range(line, bool(extra))
+                    yield _requirement(line, bool(extra))
         elif CLONE is not None:
             setup = configparser.ConfigParser()
             setup.read(CLONE / "setup.cfg", "utf-8")
-            yield Range("python", setup["options"]["python_requires"])
+            yield Requirement("python", setup["options"]["python_requires"])
             for extra, lines in [("", setup["options"]["install_requires"]), *setup["options.extras_require"].items()]:
                 if extra not in DEVELOPMENT_EXTRAS:
-                    yield from (_range(line, bool(extra)) for line in lines.splitlines() if line.strip())
+                    yield from (_requirement(line, bool(extra)) for line in lines.splitlines() if line.strip())
 
     def version(self, name: str) -> str | None:
+        """Return the version of a package or of `python`, or None if it is not installed."""
         if name == "python":
             return platform.python_version()
         return self.packages[name].version if name in self.packages else None
 
     def fits(self, name: str) -> bool:
+        """Whether a package is installed in a supported version."""
         version = self.version(name)
-        return version is not None and (name not in self.ranges or self.ranges[name].admits(version))
+        return version is not None and (name not in self.requirements or self.requirements[name].admits(version))
 
     def pinning_the_earlier(self) -> list[str]:
+        """List the packages that require an exact version of the earlier accelerate-kt."""
         ours = _numbers(self.ours.version) if self.ours else None
         return sorted(
             name
@@ -117,7 +131,7 @@ class Installation:
         )
 
     def install_ours(self) -> str:
-        """Never by name: on PyPI that is the earlier package."""
+        """Return the command that reinstalls this project from its source. By name, pip would fetch the earlier one."""
         origin = json.loads((self.ours and self.ours.read_text("direct_url.json")) or "{}")
         url, vcs = origin.get("url", ""), origin.get("vcs_info")
         path = unquote(urlparse(url).path)
@@ -132,7 +146,8 @@ class Installation:
         return _reinstall(*(["--editable"] if origin.get("dir_info", {}).get("editable") else []), source)
 
     def install_upstream(self) -> str:
-        bounds = self.ranges.get("accelerate", Range("accelerate", "")).bounds
+        """Return the command that reinstalls a supported Accelerate."""
+        bounds = self.requirements.get("accelerate", Requirement("accelerate", "")).bounds
         return _reinstall(
             f"accelerate=={self.version('accelerate')}" if self.fits("accelerate") else f"accelerate{bounds}"
         )
@@ -147,7 +162,10 @@ def _reinstall(*arguments: str) -> str:
 
 
 def damaged_files(package: metadata.Distribution) -> list[str]:
-    """`pip check` sees none of this. It reads RECORD itself, because `files` hides missing ones from Python 3.12."""
+    """List a package's Python files that are missing or changed, which `pip check` does not see.
+
+    It reads RECORD itself, because `Distribution.files` hides missing files from Python 3.12 on.
+    """
     damaged = []
     for name, digest in re.findall(r"(?m)^([^,.][^,]*\.(?:py|pth)),sha256=([^,]+),", package.read_text("RECORD") or ""):
         file = Path(str(package.locate_file(name)))
@@ -158,7 +176,7 @@ def damaged_files(package: metadata.Distribution) -> list[str]:
 
 
 def problems(installed: Installation, facts: Facts) -> list[Finding]:
-    """Causes, not their symptoms, in the order in which to repair them."""
+    """List what keeps the fork from working: causes, not their symptoms, in the order in which to repair them."""
     found = [*_dependency_problems(installed), *_installation_problems(installed, facts)]
     if facts.get("disabled"):
         found.append(Finding(f"{SWITCH} is set, which switches the fork off.", (f"unset {SWITCH}",)))
@@ -178,7 +196,7 @@ def problems(installed: Installation, facts: Facts) -> list[Finding]:
 
 
 def _dependency_problems(installed: Installation) -> Iterator[Finding]:
-    for name, bounds, is_optional in installed.ranges.values():
+    for name, bounds, is_optional in installed.requirements.values():
         if name == "python" and not installed.fits(name):
             yield Finding(f"Python {installed.version(name)} is not {bounds}. Make an environment with a newer one.")
         elif name != "accelerate" and not is_optional and not installed.fits(name):
@@ -217,6 +235,7 @@ def _installation_problems(installed: Installation, facts: Facts) -> Iterator[Fi
 
 
 def _shadow(upstream: metadata.Distribution, origin: str | None) -> Path | None:
+    """Return the file or folder that `import accelerate` finds in place of the installed package, if any."""
     is_editable = '"editable": true' in (upstream.read_text("direct_url.json") or "")
     if origin is None or is_editable:
         return None
@@ -227,8 +246,8 @@ def _shadow(upstream: metadata.Distribution, origin: str | None) -> Path | None:
 
 
 def notes(installed: Installation) -> Iterator[Finding]:
-    """What does not keep the fork from working."""
-    for name, bounds, is_optional in installed.ranges.values():
+    """Yield the findings that do not keep the fork from working."""
+    for name, bounds, is_optional in installed.requirements.values():
         version = installed.version(name)
         if is_optional and version and not installed.fits(name) and f"{name}-kt" not in installed.packages:
             text = f"{name} is {version}. Our features for it need {bounds}."
@@ -240,9 +259,9 @@ def notes(installed: Installation) -> Iterator[Finding]:
 
 
 def probe() -> None:
-    """Runs in a child process, where an import may crash. Each fact is printed as soon as it is known."""
+    """Import torch and Accelerate, and print each fact as soon as it is known, since an import may crash."""
 
-    def tell(**facts: Any) -> None:
+    def tell(**facts: object) -> None:
         print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
 
     hook, spec = sys.modules.get("_accelerate_kt_hook"), importlib.util.find_spec("accelerate")
@@ -268,7 +287,7 @@ def probe() -> None:
     tell(active=plugin.__module__.startswith("accelerate_kt."), stage=None)
 
 
-def _devices(torch: Any) -> list[str]:
+def _devices(torch: ModuleType) -> list[str]:
     found = []
     for kind in ("cuda", "xpu"):
         backend: Any = getattr(torch, kind, None)
@@ -279,6 +298,7 @@ def _devices(torch: Any) -> list[str]:
 
 
 def run_probe() -> Facts:
+    """Run `probe` in a child process, and return its facts, with the error of the stage that it stopped in."""
     code = f"import runpy; runpy.run_path({__file__!r})['probe']()"
     command = [sys.executable, *["-S"] * sys.flags.no_site, "-c", code]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace") as child:
@@ -297,7 +317,7 @@ def run_probe() -> Facts:
 
 
 def training_problems(installed: Installation, facts: Facts) -> Iterator[Finding]:
-    """Runs the trial in one process, and on two ranks if there are two GPUs. It prints a line for each case."""
+    """Run the trial training in one process, and on two ranks if there are two GPUs, and yield its failures."""
     if missing := [name for name in ("transformers", "peft") if not installed.version(name)]:
         yield Finding(f"--train needs {' and '.join(missing)}.", (_pip("install", *missing),))
         return
@@ -344,6 +364,7 @@ def _memory(facts: Facts) -> str:
 
 
 def machine(facts: Facts) -> dict[str, str]:
+    """Return the report's rows on the hardware."""
     cpu = _read("/proc/cpuinfo")
     model = re.findall(r"(?m)^model name\s*: (.*)", cpu) or [platform.processor() or platform.machine()]
     flags = " ".join(re.findall(r"(?m)^(?:flags|Features)\s*: (.*)", cpu)[:1]).split()
@@ -360,8 +381,9 @@ def machine(facts: Facts) -> dict[str, str]:
 
 
 def versions(installed: Installation) -> dict[str, str]:
+    """Return the report's rows on the installed packages."""
     rows = {"accelerate-kt": installed.ours.version if installed.ours else "not installed"}
-    for name, bounds, is_optional in reversed(installed.ranges.values()):
+    for name, bounds, is_optional in reversed(installed.requirements.values()):
         version = installed.version(name)
         verdict = "optional" if is_optional and not version else "ok" if installed.fits(name) else "needs"
         rows[name] = f"{version or 'not installed':<16}{verdict} {bounds}"
@@ -370,6 +392,7 @@ def versions(installed: Installation) -> dict[str, str]:
 
 
 def main(arguments: list[str]) -> int:
+    """Print the report, and return the exit status."""
     epilog = "The exit status is 0 if the fork is active and there is no problem, else 1."
     parser = argparse.ArgumentParser(prog="accelerate-kt doctor", description=__doc__, epilog=epilog)
     parser.add_argument("--train", action="store_true", help="also train a tiny MoE here, and compare with PyTorch")

@@ -1,4 +1,4 @@
-"""Sharing a machine's cores between its ranks."""
+"""Shares a machine's cores between its ranks, and binds each rank to a NUMA node."""
 
 import os
 import socket
@@ -14,13 +14,13 @@ _bound_from: dict[Cpus, Cpus] = {}  # the CPUs that we bound this rank to, and t
 
 
 def meet_neighbors(ranks: Ranks) -> None:
-    """Collective. Learn whether this machine's ranks share their CPUs, or a launcher has bound each to its own."""
+    """Learn whether this machine's ranks share their CPUs, or a launcher has bound each. Every rank must call it."""
     machine = socket.gethostname()
     _neighbors[:] = [cpus for name, cpus in ranks.all_gather((machine, _given_cpus())) if name == machine]
 
 
 def take_cores() -> int:
-    """Keep this rank on one NUMA node, as far as an even split allows, and return how many threads it should run.
+    """Bind this rank to one NUMA node, as far as an even split allows, and return how many threads it should run.
 
     Linux puts memory beside the thread that first writes it, so this comes before the experts are read.
     """
@@ -41,9 +41,10 @@ def take_cores() -> int:
 
 
 def nodes_spanned() -> int:
-    """How many NUMA nodes this rank runs on for want of a number of ranks that divides between them. Otherwise 1."""
+    """Return how many NUMA nodes this rank runs on. A rank that `take_cores` has bound counts as being on one."""
     return 1 if allowed_cpus() in _bound_from else max(1, len(numa_nodes(allowed_cpus())))
 
 
 def _given_cpus() -> Cpus:
+    """Return the CPUs that this rank had before we bound it."""
     return _bound_from.get(cpus := allowed_cpus(), cpus)

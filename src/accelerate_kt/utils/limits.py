@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use. The doctor runs this file without the package."""
+"""Finds the cores and memory that this process may use. The doctor runs this file without the package."""
 
 import math
 import os
@@ -15,10 +15,12 @@ _ROOT = Path("/")
 
 
 def local_ranks() -> int:
+    """Return how many ranks run on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def allowed_cpus() -> Cpus:
+    """Return the logical CPUs that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(psutil.cpu_count(logical=False) or 1))
@@ -44,9 +46,10 @@ def numa_nodes(cpus: Cpus) -> list[Cpus]:
 
 
 def default_threads(own: Cpus | None = None, ranks: Sequence[Cpus] = ()) -> int:
-    """A rank's share of its physical cores, and of any CPU quota.
+    """Return how many threads a rank should run: its share of its physical cores, and of any CPU quota.
 
-    `ranks` holds the CPUs of each rank on this machine, this one included. By default all have this process's.
+    `own` holds its CPUs, and `ranks` those of each rank on this machine, itself included. Both default to this
+    process's.
     """
     own = own or allowed_cpus()
     ranks = ranks or [own] * local_ranks()
@@ -60,7 +63,7 @@ def default_threads(own: Cpus | None = None, ranks: Sequence[Cpus] = ()) -> int:
 
 
 def cpu_quota() -> float:
-    """How many cores' time the control groups allow."""
+    """Return how many cores' worth of time the control groups allow, or infinity."""
     pairs = [_read(folder / "cpu.max").split() for folder in _control_groups("")]
     pairs += [
         [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")] for folder in _control_groups("cpu")
@@ -69,7 +72,7 @@ def cpu_quota() -> float:
 
 
 def host_memory(with_swap: bool = False) -> float:
-    """In bytes, and no more than the control groups allow, as those of a container or a Slurm job."""
+    """Return the bytes of memory that this process may use, within the limits of its container or Slurm job."""
     memory = min(psutil.virtual_memory().total, _limit("", "memory.max"), _limit("memory", "memory.limit_in_bytes"))
     if not with_swap:
         return memory
@@ -83,7 +86,7 @@ def _limit(controller: str, file: str) -> float:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of those above it, whose limits hold too. Version 2 is controller ""."""
+    """Yield the folders of this process's cgroup and its parents, whose limits hold too. v2 is controller ""."""
     for line in _read(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):

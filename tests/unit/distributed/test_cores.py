@@ -50,14 +50,14 @@ def start(write, monkeypatch):
             monkeypatch.setattr(cpu_affinity, "_neighbors", [])
             monkeypatch.setattr(cpu_affinity, "_bound_from", {})
             os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(len(given)))
-            job = SimpleNamespace(share=lambda own: [("another", ALL), *((own[0], frozenset(each)) for each in given)])
+            job = SimpleNamespace(
+                all_gather=lambda own: [("another", ALL), *((own[0], frozenset(each)) for each in given)]
+            )
             cpu_affinity.meet_neighbors(job)
             threads.append(cpu_affinity.take_cores())
             bound.append(allowed[os.getpid()])
-            assert (cpu_affinity.take_cores(), allowed[os.getpid()]) == (
-                threads[-1],
-                bound[-1],
-            )  # as for a second model
+            again = cpu_affinity.take_cores()  # as for a second model
+            assert (again, allowed[os.getpid()]) == (threads[-1], bound[-1])
         return threads, bound
 
     return start

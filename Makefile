@@ -57,7 +57,7 @@ test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Run the GPU tests, on simulated
 	$(GPU_PYTEST) tests/gpu -m "not pretrained$(AND_NOT_SLOW)" $(ARGS)
 
 test-demo: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Check that the demo learns on a real or simulated GPU
-	HF_HUB_OFFLINE=0 $(GPU_PYTEST) tests/gpu/test_gpu_demo.py $(NOT_SLOW) $(ARGS)
+	HF_HUB_OFFLINE=0 $(GPU_PYTEST) tests/gpu/test_gpu_demo.py $(ARGS)
 
 test-deepspeed: .venv-deepspeed/.ready ## Test QLoRA on real DeepSpeed. Needs a C++ compiler
 	.venv-deepspeed/bin/python -m pytest tests/environments/deepspeed $(NOT_SLOW) $(ARGS)
@@ -67,10 +67,10 @@ test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready ## Test kt-k
 	.venv-llama-factory/bin/python -m pytest $(DOWNSTREAM)/test_llama_factory.py $(DOWNSTREAM)/test_torchdata.py $(NOT_SLOW) $(ARGS)
 
 test-xla: .venv-xla/.ready ## Test on real torch-xla. Needs micromamba, mamba or conda
-	.venv-xla/bin/python -m pytest tests/environments/xla $(NOT_SLOW) $(ARGS)
+	.venv-xla/bin/python -m pytest tests/environments/xla $(ARGS)
 
 test-installs: $(VENV)/.ready ## Break real installs, and check that the doctor repairs them
-	$(BIN)/python -m pytest -n $(WORKERS) tests/environments/installs $(NOT_SLOW) $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) tests/environments/installs $(ARGS)
 
 test-tags: $(VENV)/.ready ## Run our core tests on the older supported releases of Accelerate, or on TAG
 	$(BIN)/python -m tools.core_tests $(if $(QUICK),--quick) $(if $(TAG),--tag "$(TAG)") $(ARGS)

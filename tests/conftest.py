@@ -3,20 +3,23 @@ import logging
 import multiprocessing
 import os
 import sys
+from collections import defaultdict
 
 import pytest
 import torch
 
 import simulated_cuda
 from helpers.ranks import RankPool, ThisProcess, reset_accelerate
+from helpers.sampling import covering_sample
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-# Once, not in each rank.
+# Imported once by the fork server, not in each rank.
 PRELOADED = [
     "accelerate",
     "transformers.trainer",
     "peft",
+    "torch._inductor.compile_fx",  # which importing bitsandbytes loads
     "trl.trainer.sft_trainer",
     "accelerate_kt.prepare.steps",
     "pytest",
@@ -53,8 +56,27 @@ def announced(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name == "accelerate_kt"]
 
 
+def pytest_collection():
+    gc.disable()  # collecting tests imports much, and leaves little garbage
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Mark the cases of each `sampled` test as `slow`, except a sample that covers every value of every parameter."""
+    cases_of = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases_of[item.function].append(item)
+    for cases in cases_of.values():
+        sample = covering_sample([case.callspec.params for case in cases])
+        for index, case in enumerate(cases):
+            if index not in sample:
+                case.add_marker("slow")
+
+
 def pytest_collection_finish():
-    gc.freeze()  # or each collection of garbage walks all that has been imported
+    gc.freeze()  # or each garbage collection walks all that has been imported
+    gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

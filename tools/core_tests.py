@@ -19,11 +19,13 @@ CORE = [
     "tests/unit/kt_kernel/test_contract.py",
     "tests/unit/moe/test_experts_usage.py",
 ]
-# What CI runs on the oldest release: sharding, checkpoints, and the launch file, whose keys differ between releases.
+# What CI runs on the oldest release: the parts whose code differs between releases.
 QUICK = [
     "tests/unit/checkpoint/test_checkpoints.py",
-    "tests/unit/config",
+    "tests/unit/config/test_launch_file.py",
     "tests/unit/fsdp2/test_fsdp2_cpu.py",
+    "tests/unit/kt_kernel/test_contract.py",
+    "tests/unit/moe/test_experts_usage.py::test_other_ways_to_clip",
 ]
 EVERYTHING = ["tests/unit", "tests/end_to_end"]
 

@@ -62,7 +62,13 @@ def assert_experts_were_trained(checkpoint, adapter):
 
 @pytest.mark.commands
 @pytest.mark.parametrize(
-    ("script", "processes"), [("plain_loop.py", 2), ("with_trainer.py", 2), ("with_trl.py", 2), ("with_trl.py", 1)]
+    ("script", "processes"),
+    [
+        ("plain_loop.py", 2),
+        ("with_trainer.py", 2),
+        ("with_trl.py", 1),
+        pytest.param("with_trl.py", 2, marks=pytest.mark.slow),
+    ],
 )
 def test_unchanged_script(checkpoint, tmp_path, script, processes):
     file = ROOT / "examples" / script

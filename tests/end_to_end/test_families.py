@@ -21,6 +21,7 @@ def test_the_docs_list_every_family_once():
     assert set(filter(is_on_common_interface, FAMILIES)) <= lists[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["full", "lora"])
 @pytest.mark.parametrize(("family", "size"), cases(SPREAD))
 def test_matches(ranks, tmp_path, family, mode, size):

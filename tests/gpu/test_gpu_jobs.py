@@ -29,8 +29,8 @@ def cases():
         shuffled = [generator.sample(values, len(values)) for values in SETTINGS]
         part = [[values[index % len(values)] for values in shuffled] for index in (1, 2)]
         for size, tuning, device, precision in itertools.product(*SETTINGS) if os.environ.get("ALL_JOBS") else part:
-            job, marks = Job(front, tuning, precision), [pytest.mark.needs("trl")] * (front in jobs.TRL)
-            yield pytest.param(job, size, device, id=f"{job}-{device}-{size}", marks=marks)
+            marks = [pytest.mark.needs("trl")] * (front in jobs.TRL)
+            yield pytest.param(front, tuning, precision, device, size, marks=marks)
 
 
 def run_with_small_groups(*args, **kwargs):
@@ -40,8 +40,11 @@ def run_with_small_groups(*args, **kwargs):
         return jobs.run(*args, **kwargs)
 
 
-@pytest.mark.parametrize(("job", "size", "device"), list(cases()))
-def test_matches_stock_and_keeps_experts_off_the_gpu(ranks, stock, tmp_path, job, size, device):
+@pytest.mark.sampled
+@pytest.mark.parametrize(("front", "tuning", "precision", "device", "size"), list(cases()))
+def test_matches_stock_and_keeps_experts_off_the_gpu(ranks, stock, tmp_path, front, tuning, precision, device, size):
+    job = Job(front, tuning, precision)
+
     def run(base, name, **options):
         settings = {"expert_device": device} | ({"stream_threshold": 12} if device == "auto" else {})
         return ranks(size).run(run_with_small_groups, job, base, tmp_path / name, size, **options, **settings)

@@ -7,10 +7,13 @@ from pathlib import Path
 from helpers.ranks import free_port
 
 ROOT = Path(__file__).parents[2]
+# No command here compiles a model, but importing bitsandbytes would load torch's compiler, for seconds in each rank.
+DEFAULTS = {"HF_HUB_OFFLINE": "1"} | ({"TORCHDYNAMO_DISABLE": "1"} if os.environ.get("QUICK") else {})
 
 
 def run(*command, cwd=None, check=True, stdin="", **variables):
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | {name: str(value) for name, value in variables.items()}
+    """Run a command with `variables` added to its environment, and capture its output."""
+    environment = os.environ | DEFAULTS | {name: str(value) for name, value in variables.items()}
     result = subprocess.run(
         [str(part) for part in command],
         cwd=cwd,
@@ -25,6 +28,7 @@ def run(*command, cwd=None, check=True, stdin="", **variables):
 
 
 def launch(folder, *arguments, **variables):
+    """Run `accelerate launch` in `folder`, on CPUs unless `variables` say otherwise."""
     flags = ("--main_process_port", free_port())
     variables = {"HF_HOME": folder, "CUDA_VISIBLE_DEVICES": ""} | variables
     return run("accelerate", "launch", *flags, *arguments, cwd=folder, **variables)

@@ -42,7 +42,7 @@ def _load(model_class, folder, family, mode, **options):
 
 
 def _train(model, optimizer, backward, device):
-    """Every rank takes the whole batch, so the average over ranks is the plain gradient."""
+    """Train three steps. Every rank takes the whole batch, so the average over ranks is the plain gradient."""
     losses, first_grads = [], {}
     model.train().eval()  # without dropout. On a GPU, the change puts Hub kernels in.
     for step in range(3):

@@ -18,7 +18,7 @@ PAGE = ROOT / "docs" / "training.md"
 
 
 def rank_counts(in_ci):
-    """`ALL_FRONT_ENDS=1` runs each recipe on one rank and on two."""
+    """Return the numbers of ranks to try: `in_ci`, or one and two under `ALL_FRONT_ENDS=1`."""
     return [1, 2] if os.environ.get("ALL_FRONT_ENDS") else [in_ci]
 
 
@@ -29,13 +29,14 @@ class Outcome(NamedTuple):
 
 
 def block(language, containing):
+    """Return the page's one code block in `language` that contains the text, with a local model."""
     blocks = re.findall(rf"(?s)```{language}\n(.*?)```", PAGE.read_text("utf-8"))
     (found,) = [text for text in blocks if containing in text]
     return found.replace("Qwen/Qwen3-30B-A3B", "base")
 
 
 def tiny_settings(processes):
-    """Every job has the same micro-batches, whose router losses would otherwise differ."""
+    """Return Trainer's settings, with the same micro-batches for any number of ranks, so router losses agree."""
     return {
         "use_cpu": True,
         "bf16": False,

@@ -67,7 +67,7 @@ class Outcome:
 
 
 def write_checkpoint(folder, job, experts=4):
-    """In bf16, as publishers ship them. In 16 bits a token takes four experts, so that with four none is left out."""
+    """Save a tiny model in bf16. For 16-bit jobs a token takes four experts, so rounding cannot change the routing."""
     tokenizer = tiny_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "moe_intermediate_size": INNER, "head_dim": 16}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -94,7 +94,7 @@ def auto_class(job):
 
 
 def _lora(job):
-    """Random factors, because PEFT's zero B would hide every fault in A's gradient."""
+    """Return the job's LoRA config, with random factors: PEFT's zero B would hide every fault in A's gradient."""
     if job.tuning == "full":
         return None
     usual = {"target_modules": ["q_proj", "v_proj"], "target_parameters": STACKS}
@@ -109,7 +109,7 @@ def _lora(job):
 
 
 def _load(job, base):
-    """In the checkpoint's own type only for LoRA in bf16. Stock has no fp32 masters with which to train more in it."""
+    """Load the job's model in fp32, since stock has no fp32 masters. Only LoRA in bf16 keeps the checkpoint's type."""
     dtype = {} if (job.tuning, job.precision) == ("lora", "bf16") else {"dtype": torch.float32}
     model = auto_class(job).from_pretrained(base, **dtype)
     return model if job.tuning == "full" else get_peft_model(model, _lora(job))
@@ -154,7 +154,7 @@ def trainable_weights(model):
 
 
 def make_trainer(job, base, output, ranks=1, model=None):
-    """In one process, `ranks` times the accumulation gives the batches that so many ranks see."""
+    """Build the job's trainer. One process accumulates `ranks` times as long, to see the batches of so many ranks."""
     size = int(os.environ.get("WORLD_SIZE", "1"))
     arguments = {
         "output_dir": str(output),
@@ -292,7 +292,7 @@ def _run_loop(job, base, output, ranks, resume, outcome):
 
 
 def _lower_the_scale(accelerator):
-    """So that no step overflows. One that does has a test of its own."""
+    """Lower the loss scale so that no step overflows. Overflow has a test of its own."""
     if accelerator.scaler is not None:
         accelerator.scaler._init_scale = 256.0
 
@@ -323,7 +323,7 @@ def _own_gpu():
 
 
 def assert_close_by_name(actual, expected, tolerance, what):
-    """Every tensor by itself. One that is nearly zero is held to the size of the others."""
+    """Compare each tensor by its relative error. One that is nearly zero is held to the size of the others."""
     assert expected, f"no {what}s"
     floor = torch.stack([tensor.float().norm() for tensor in expected.values()]).max() / 100
     assert floor > 0

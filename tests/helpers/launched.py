@@ -81,6 +81,7 @@ def main():
     connection.connect(sys.argv[1])
     pipe = Connection(connection.detach())
     pipe.send(rank)
+    gc.disable()  # these imports leave little garbage
     import peft  # noqa: F401
     import transformers.trainer  # noqa: F401
 
@@ -88,6 +89,7 @@ def main():
     square = torch.ones(8, 8, device=device)
     torch.addmm(square[0], square @ square, square)  # so that cuBLAS's workspaces are in no test's peak
     gc.freeze()  # or each collection walks all that has been imported
+    gc.enable()
     answer_calls(pipe)
 
 

@@ -16,7 +16,7 @@ from helpers.training import make_accelerator, make_optimizer, train_prepared
 
 
 def save_checkpoint(folder, kind="qwen", method=None, experts=5, seed=0, dtype=torch.bfloat16):
-    """In several shards. Beside it goes `plain`, with what the publisher's code reads from it."""
+    """Save a sharded checkpoint, and beside it `plain`, with the weights as the publisher's code dequantizes them."""
     config = transformers_config(kind, experts)
     config.hidden_size, config.intermediate_size = 64, 32
     config.moe_intermediate_size = config.shared_expert_intermediate_size = 32
@@ -57,7 +57,7 @@ def load(folder, **options):
 
 
 def plain_model(checkpoint, narrowed_to=None):
-    """Call it with KT off."""
+    """Load the reference model that was saved beside `checkpoint`. Call it with KT off."""
     model = load(checkpoint.with_name("plain"))
     return narrowed(model, narrowed_to)
 

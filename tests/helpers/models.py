@@ -106,7 +106,7 @@ def transformers_config(kind, experts):
 
 
 def build(kind="qwen", mode="full", experts=4, seed=0, dtype=torch.float32, checkpointing=None, reachable=None, **lora):
-    """`mode` is how the experts train. The router and the shared expert train in all three."""
+    """Build a tiny model whose experts are `full`, `lora` or `frozen`. The router trains in every mode."""
     torch.manual_seed(seed)
     if kind in ("stacked", "transposed", "listed"):
         model = HandWritten(kind, experts, reachable)

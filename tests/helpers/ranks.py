@@ -22,7 +22,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 
 
 def free_port():
-    """Below the ports that the system hands out, one of which another job could get before a rank listens on it."""
+    """Return a free port below the ephemeral range, in which another job could get it before a rank listens."""
     while True:
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(10_000, 29_000)))
@@ -38,7 +38,7 @@ def reset_accelerate(environment):
 
 @contextmanager
 def heard():
-    """Collects what accelerate-kt says in this process."""
+    """Collect the messages that accelerate-kt logs in this process."""
     said, handler, logger = [], logging.Handler(), logging.getLogger("accelerate_kt")
     handler.emit = lambda record: said.append(record.getMessage())
     logger.addHandler(handler)
@@ -49,6 +49,7 @@ def heard():
 
 
 def become_rank(rank, size, port):
+    """Set this process up as a launcher would for one CPU rank, without making a process group."""
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -79,6 +80,7 @@ def _serve(rank, size, port, pipe):
 
 
 def answer_calls(pipe):
+    """Run each function that arrives on `pipe` and send back its result or traceback, until an empty message."""
     environment = dict(os.environ)
     while call := pipe.recv_bytes():
         function, args, kwargs = pickle.loads(call)
@@ -91,6 +93,8 @@ def answer_calls(pipe):
 
 
 class ThisProcess:
+    """A `RankPool` of one rank, which is the calling process."""
+
     def run(self, function, *args, **kwargs):
         environment = dict(os.environ)
         try:
@@ -103,10 +107,13 @@ class ThisProcess:
 
 
 class RankPool:
+    """Ranks that start on first use, and restart after a call that leaves some of them stuck."""
+
     def __init__(self, size):
         self.size, self.processes, self.pipes = size, [], []
 
     def run(self, function, *args, **kwargs):
+        """Call a module-level function on every rank, and return the results in rank order."""
         if not self.processes:
             self._start()
         for pipe in self.pipes:

@@ -82,7 +82,7 @@ def train_prepared(accelerator, model, optimizer, steps=range(3)):
 
 
 def prepared(model_options, optimizer_options=None, **accelerator_options):
-    """Each rank builds its model from another seed: all must end up with rank 0's."""
+    """Return an accelerator, model and optimizer. Each rank uses another seed, and must end up with rank 0's model."""
     accelerator = make_accelerator(**accelerator_options)
     model = build(**model_options, seed=accelerator.process_index)
     return accelerator, *accelerator.prepare(model, make_optimizer(model, **optimizer_options or {}))
@@ -93,7 +93,7 @@ def train(model_options, optimizer_options=None, **accelerator_options):
 
 
 def resumed(folder, model_options, optimizer_options=None, **accelerator_options):
-    """One step, then two more in a model that was built from other seeds and loaded."""
+    """Train one step, save, and train two more after loading into a model that was built from another seed."""
     accelerator, model, optimizer = prepared(model_options, optimizer_options, **accelerator_options)
     first = train_prepared(accelerator, model, optimizer, range(1))
     accelerator.save_state(folder)
@@ -107,7 +107,7 @@ def resumed(folder, model_options, optimizer_options=None, **accelerator_options
 
 
 def assert_matches(records, expected, tolerance=2e-5):
-    """`records` has one entry for each rank. A listed expert's gradient is known only to its owner."""
+    """Compare each rank's record with plain PyTorch's. In a ModuleList only an expert's owner has its gradient."""
     close = {"rtol": tolerance * 10, "atol": tolerance, "check_dtype": False}
     for record in records:
         torch.testing.assert_close(record.losses, expected.losses, **close)
@@ -122,6 +122,6 @@ def assert_placed(model):
 
 
 def relative_error(actual, expected):
-    """Over two mappings of tensors, taken as one vector."""
+    """Return the relative L2 error between two mappings of tensors, each taken as one vector."""
     actual, expected = (torch.cat([d[name].flatten().float() for name in expected]) for d in (actual, expected))
     return ((actual - expected).norm() / expected.norm()).item()

@@ -25,7 +25,7 @@ def compilations():
 
 
 def join_job(distributed_type, device):
-    """Where torch-xla is installed, Accelerate would take each gloo rank for an XLA job of its own."""
+    """Set Accelerate's state from the gloo group, since with torch-xla it takes each rank for a job of its own."""
     state = PartialState(cpu=True)
     state.distributed_type, state.device = distributed_type, device
     state.num_processes, state.process_index = dist.get_world_size(), dist.get_rank()

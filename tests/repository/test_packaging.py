@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers.commands import ROOT, run
+from helpers.commands import run
+from tools.environment import copy_package
 
 IS_FORK = "import accelerate.commands.launch as c, accelerate.utils as u; "
 IS_FORK += "print(hasattr(u, 'KTransformersPlugin'), '--use_kt' in c.launch_command_parser()._option_string_actions)"
@@ -19,10 +20,7 @@ PIP_INSTALL = ("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--n
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkout")
-    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
-    for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder)
+    folder = copy_package(tmp_path_factory.mktemp("checkout"))
     identity = ("-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
     for command in (("init",), ("add", "."), (*identity, "commit", "-m", "test")):
         run("git", *command, cwd=folder)
@@ -46,7 +44,7 @@ def python(tmp_path):
 
 
 @pytest.mark.commands
-@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
+@pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.slow), "editable"])
 def test_install_gives_the_fork_and_uninstall_takes_it_away(python, checkout, wheel, how):
     python(*PIP_INSTALL, *{"wheel": [wheel], "git": [f"git+{checkout.as_uri()}"], "editable": ["-e", checkout]}[how])
     assert python("-c", "import sys; print({'torch', 'accelerate'} & set(sys.modules))").stdout.strip() == "set()"

@@ -14,7 +14,7 @@ _FOLDER = Path(__file__).parent
 def environment(devices):
     """The variables that give a Python process, and its children, so many simulated devices. 0 keeps the real ones.
 
-    Either way the Hub's kernels get their stand-ins, and accelerate-kt need not be installed.
+    Either way the Hub's kernels are faked, and accelerate-kt need not be installed.
     """
     paths = [_FOLDER / "startup", _FOLDER.parent, _FOLDER.parents[1] / "src", os.environ.get("PYTHONPATH")]
     return {DEVICES: str(devices), "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}

@@ -1,4 +1,4 @@
-"""Stands in for the kernels that Transformers downloads from the Hub. Like those, they run on CUDA alone."""
+"""Fakes the kernels that Transformers downloads from the Hub. Like those, they run on CUDA alone."""
 
 import collections
 

@@ -14,7 +14,7 @@ def install():
         mask = torch.empty_like(x).bernoulli_(1 - p if train in (None, True) else 1)
         return x * mask * (0 if p == 1 else 1 / (1 - p)), mask.bool()
 
-    def widened(multiply):  # the last argument is `out_dtype`
+    def upcast(multiply):  # the last argument is `out_dtype`
         def run(*args, **kwargs):
             with torch.autocast("cuda", enabled=False):
                 return multiply(*(x.to(args[-1]) for x in args[:-1]), **kwargs)
@@ -26,7 +26,7 @@ def install():
 
     def half_to_float(name):
         kernel = torch.library.get_kernel(name, "CUDA")
-        return lambda keys, x, dim, widen: kernel.call_boxed(keys, x.float() if widen else x, dim, False)
+        return lambda keys, x, dim, to_float: kernel.call_boxed(keys, x.float() if to_float else x, dim, False)
 
     def backward_to_half(name):
         kernel = torch.library.get_kernel(name, "CUDA")
@@ -35,8 +35,8 @@ def install():
     with warnings.catch_warnings(action="ignore"):
         _LIBRARY.impl("native_dropout", dropout, "CUDA")
         for name in ("mm", "bmm", "addmm", "baddbmm"):
-            _LIBRARY.impl(f"{name}.dtype", widened(getattr(torch, name)), "CUDA")
-            _LIBRARY.impl(f"{name}.dtype_out", widened(getattr(torch, name)), "CUDA")
+            _LIBRARY.impl(f"{name}.dtype", upcast(getattr(torch, name)), "CUDA")
+            _LIBRARY.impl(f"{name}.dtype_out", upcast(getattr(torch, name)), "CUDA")
         _LIBRARY.impl("histc", count, "CUDA", with_keyset=True)
         for name in ("_softmax", "_log_softmax"):
             _LIBRARY.impl(name, half_to_float(f"aten::{name}"), "CUDA", with_keyset=True)

@@ -1,5 +1,6 @@
 """Tests on real DeepSpeed, on CPU ranks. `make test-deepspeed` builds their environment and runs them."""
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ os.environ.update(
     TORCH_EXTENSIONS_DIR=str(Path(sys.prefix, "extensions")),
     PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
 )
+# Once, not in each rank.
+multiprocessing.set_forkserver_preload(["transformers.trainer", "peft", "torch._inductor.compile_fx", "pytest"])
 
 
 @pytest.fixture(scope="session")

@@ -110,8 +110,9 @@ def train_qlora(base, precision, zero3_init_flag, options):
     return record
 
 
+QUICK = (1, 5, 6, 10)  # in which each storage, each precision and each value of the other options occurs
 CASES = [
-    (storage, precision, number)
+    pytest.param(storage, precision, number, marks=() if number in QUICK else pytest.mark.slow)
     for number, (storage, precision) in enumerate((s, p) for s in (UINT8, BF16, FP16, FP32) for p in PRECISIONS)
 ]
 

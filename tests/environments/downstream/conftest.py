@@ -1,5 +1,6 @@
 """Tests on real downstream packages. `make test-downstream` builds their environments and runs them."""
 
+import multiprocessing
 import os
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+multiprocessing.set_forkserver_preload(["peft", "accelerate_kt.prepare.steps"])  # once, not in each rank
 LEFT_OUT = pytest.StashKey[list[str]]()
 HAS_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 if not HAS_BF16:

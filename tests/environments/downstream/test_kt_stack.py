@@ -22,8 +22,8 @@ FLAGS = {
 TRAINED_IN_EXPERTS = {"lora": 12, "listed-lora": 48, "full": 6}
 
 
-def on_bf16(mode, job):
-    return pytest.param("bf16", mode, job, marks=pytest.mark.avx512_bf16)
+def on_bf16(mode, job, *marks):
+    return pytest.param("bf16", mode, job, marks=[pytest.mark.avx512_bf16, *marks])
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def on_bf16(mode, job):
     [
         ("mxfp4", "lora", "one process"),
         ("mxfp4", "lora", "two ranks, one file"),
-        on_bf16("lora", "one process"),
+        on_bf16("lora", "one process", pytest.mark.slow),
         on_bf16("lora", "two ranks, sharded files"),
         on_bf16("listed-lora", "two ranks, sharded files"),
         on_bf16("full", "one process"),

@@ -55,7 +55,7 @@ def on_stock(base, tmp_path_factory):
     return train(base, tmp_path_factory.mktemp("stock"), ACCELERATE_KT_DISABLE=1)[:2]
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_the_experts_adapters_train(base, on_stock, tmp_path, processes):
     steps, weights, said = train(base, tmp_path, "--use_kt", processes=processes)
     assert f"This rank holds {8 // processes} of their 8 experts" in said

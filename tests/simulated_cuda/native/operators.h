@@ -89,7 +89,7 @@ void each_tensor(IValue& value, F change) {
 const std::set<std::string> PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"};
 
 // Returns the operands' type if they have the same 16-bit one, and are now in fp32.
-std::optional<c10::ScalarType> widen(torch::jit::Stack& stack, size_t first) {
+std::optional<c10::ScalarType> upcast(torch::jit::Stack& stack, size_t first) {
   auto type = stack[first].toTensor().scalar_type();
   if (type != c10::kHalf && type != c10::kBFloat16) return std::nullopt;
   for (size_t i = first; i < stack.size(); i++)
@@ -124,9 +124,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (WAITS.count(call.name)) wait_for_stream(("sync:" + call.name).c_str(), call.device->index());
   {
     OnCpu below;
-    auto narrow = PRODUCTS.count(call.name) && schema.overload_name().empty() ? widen(*stack, first) : std::nullopt;
+    auto half = PRODUCTS.count(call.name) && schema.overload_name().empty() ? upcast(*stack, first) : std::nullopt;
     op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
-    if (narrow) stack->back() = stack->back().toTensor().to(*narrow);
+    if (half) stack->back() = stack->back().toTensor().to(*half);
   }
   call.keep_resizes();
   for (size_t i = first; i < stack->size(); i++) each_tensor((*stack)[i], [&](const Tensor& t) { return call.raise(t); });

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from helpers.ranks import free_port
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 # No command here compiles a model, but importing bitsandbytes would load torch's compiler, for seconds in each rank.
 DEFAULTS = {"HF_HUB_OFFLINE": "1"} | ({"TORCHDYNAMO_DISABLE": "1"} if os.environ.get("QUICK") else {})
 

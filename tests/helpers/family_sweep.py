@@ -2,13 +2,13 @@
 
 import os
 import re
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 
 import accelerate_kt
+from helpers.commands import ROOT
 from helpers.families import FAMILIES, loss_of, tiny_model
 from helpers.training import gradients, make_accelerator, make_optimizer, relative_error
 
@@ -18,7 +18,7 @@ WHOLE_SWEEP = bool(os.environ.get("ALL_FAMILIES"))
 
 
 def documented(heading):
-    page = (Path(__file__).parents[2] / "docs" / "tested.md").read_text("utf-8")
+    page = (ROOT / "docs" / "tested.md").read_text("utf-8")
     return set(re.findall(r"`(\w+)`", page.split(f"## {heading}\n")[1].split("\n## ")[0])) & set(FAMILIES)
 
 

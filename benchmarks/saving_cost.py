@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from accelerate_kt import describe
-from accelerate_kt.cli.export.steps import export
+from accelerate_kt.cli.export.command import export
 from checkpoint_memory import added_by
 
 

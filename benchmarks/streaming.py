@@ -35,9 +35,9 @@ OFFLOAD, RESIDENT = "stock FSDP2 with CPU offload", "stock, all on the GPU"
 class CountingStreamer(Streamer):
     streamed = 0
 
-    def crossing(self, group, stacks, *others):
+    def stage(self, group, stacks, *others):
         CountingStreamer.streamed += len(group.experts) * sum(s.nbytes // len(s) for s in stacks if s is not None)
-        return super().crossing(group, stacks, *others)
+        return super().stage(group, stacks, *others)
 
 
 def now():

@@ -16,8 +16,7 @@ from transformers import AutoModelForCausalLM, logging
 
 import granite
 from accelerate_kt.cli.estimate.memory import DTYPES, Job, estimate
-from accelerate_kt.cli.estimate.shape import shape_of
-from accelerate_kt.cli.estimate.source import build, read_config
+from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
 from on_ranks import on_ranks, resident
 
 STOCK_IMPLEMENTATIONS = ("eager", "grouped_mm")  # `batched_mm` copies an expert for each token, and does not fit

@@ -11,21 +11,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType, SimpleNamespace
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    WeightTransform,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from accelerate_kt.loading.files import Tensors
+
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightTransform
 
 _CHUNK = 2**20  # values; few enough to stay in the cache
 Rows = slice | EllipsisType
@@ -79,7 +76,7 @@ class Layout(Generic[Base]):
     """
 
     def __init__(
-        self, base: Base, model: nn.Module, remedy: str = "", transforms: Sequence[WeightTransform] | None = None
+        self, base: Base, model: nn.Module, remedy: str = "", transforms: "Sequence[WeightTransform] | None" = None
     ) -> None:
         self.base, self.model, self._remedy = base, model, remedy
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)

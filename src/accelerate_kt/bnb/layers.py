@@ -45,7 +45,7 @@ def prepare_4bit_layers(model: nn.Module, is_sharded: bool = False) -> None:
 
 def _keep_trainable_layout(name: str, layer: "FourBitLayer") -> None:
     """Stop bitsandbytes from repacking the weight for CPU inference, and undo that if it has happened."""
-    from bitsandbytes.nn import modules
+    import bitsandbytes
 
     layer.support_avx512bf16_for_cpu = False
     state = getattr(layer.weight, "quant_state", None)
@@ -56,7 +56,7 @@ def _keep_trainable_layout(name: str, layer: "FourBitLayer") -> None:
             f"bitsandbytes has repacked `{name}` for inference, so it can no longer be trained through. Load the "
             "model again, and import accelerate before the first forward pass."
         )
-    layer.weight.data, _ = modules._convert_weight_packed_for_cpu_inverse(layer.weight.data, state)
+    layer.weight.data, _ = bitsandbytes.nn.modules._convert_weight_packed_for_cpu_inverse(layer.weight.data, state)
 
 
 def announce_unquantized_experts(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from accelerate_kt.utils.log import announce
 FUSED = "fused_expert_lora.safetensors"
 _MANIFEST = "kt_adapter_manifest.json"
 _NAMES = [f"{projection}_lora_{factor}" for projection in ("gate", "up", "down") for factor in "ab"]
-_T = TypeVar("_T")
+Loaded = TypeVar("Loaded")
 
 
 class Factors(NamedTuple):
@@ -71,7 +71,7 @@ def _rank_and_alpha(folder: Path, peft_config: dict[str, Any]) -> tuple[int, flo
     raise ValueError(f"{folder / _MANIFEST} is not a finished manifest of version 1. Export another checkpoint.")
 
 
-def _read(path: Path, load: Callable[[Path], _T]) -> _T:
+def _read(path: Path, load: Callable[[Path], Loaded]) -> Loaded:
     try:
         return load(path)
     except (SafetensorError, OSError, RuntimeError, ValueError) as error:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
 _MODULE = "bitsandbytes.nn.modules"
+_REPACK, _UNDO = "_convert_weight_packed_for_cpu", "_convert_weight_packed_for_cpu_inverse"
 _UNTIL = "bitsandbytes undoes its repacking exactly."
 
 
@@ -42,7 +43,7 @@ def _patch() -> None:
         apply_module(__name__, aliases_in=_MODULE)
 
 
-@around(_MODULE, "_convert_weight_packed_for_cpu", why="It discards the exact scales.", until=_UNTIL, since="0.49")
+@around(_MODULE, _REPACK, why="It discards the exact scales.", until=_UNTIL, since="0.49")
 def repack(
     original: Original, weight: Tensor, state: "QuantState", *args: Any, **kwargs: Any
 ) -> tuple[Tensor, "QuantState"]:
@@ -52,13 +53,7 @@ def repack(
     return weight, state
 
 
-@around(
-    _MODULE,
-    "_convert_weight_packed_for_cpu_inverse",
-    why="It leaves the scales rounded, and transposed.",
-    until=_UNTIL,
-    since="0.49",
-)
+@around(_MODULE, _UNDO, why="It leaves the scales rounded, and transposed.", until=_UNTIL, since="0.49")
 def undo(
     original: Original, weight: Tensor, state: "QuantState", *args: Any, **kwargs: Any
 ) -> tuple[Tensor, "QuantState"]:

@@ -12,7 +12,6 @@ from accelerate_kt.patching.requirements import Feature
 
 if TYPE_CHECKING:
     from peft import PeftModel
-    from peft.tuners.tuners_utils import BaseTuner
 
 
 def apply_patches() -> None:
@@ -32,7 +31,7 @@ def _patch() -> None:
     why="On a 4-bit model that Transformers has sharded, it fails with an error that names no cause.",
     until="Transformers refuses to shard such a model, or keeps its scales.",
 )
-def inject_adapter(original: Original, self: "BaseTuner", model: nn.Module, *args: Any, **kwargs: Any) -> None:
+def inject_adapter(original: Original, self: nn.Module, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     from accelerate_kt.fsdp2.presharded import require_unquantized  # which imports FSDP
 
     require_unquantized(model)

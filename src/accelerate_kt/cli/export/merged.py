@@ -56,7 +56,7 @@ def write_merged(update: Update, folder: Path) -> str:
     tensors |= _untie_changed(update, changes, config)
     size = sum(stored.nbytes for stored in tensors.values())
     if size > (free := shutil.disk_usage(folder).free):
-        raise ValueError(f"The merged model takes {size / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f}. Make room.")
+        raise ValueError(f"The merged model takes {size / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f}. Free some.")
     largest = max((f.stat().st_size for f in layout.base.folder.glob("*.safetensors")), default=_LARGEST_SHARD)
     _copy_companions(layout.base, update.source.folder, folder)
     _write_shards(tensors, folder, min(largest, _LARGEST_SHARD))

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import find_batch_size
-from transformers.trainer_utils import EvalLoopOutput
 
 from accelerate_kt.context_parallel.context import split_buffers
 from accelerate_kt.context_parallel.models import core_of, is_from_transformers, parameters_of
@@ -143,7 +142,7 @@ def prediction_step(
     why="Each sample is gathered once for each of its ranks, and the last batch is then cut in the wrong place.",
     until="`gather_for_metrics` knows which ranks share a batch.",
 )
-def evaluation_loop(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+def evaluation_loop(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> object:
     if not _is_context_parallel(self):
         return original(self, *args, **kwargs)
     with CONTEXT_PARALLEL_GATHER.during(self, functools.partial(_gather_samples, self)):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch.distributed.device_mesh import DeviceMesh
 
+from accelerate_kt.config.choice import wants_watchdog
 from accelerate_kt.patching.patch import activate
 
 T = TypeVar("T")
@@ -20,9 +21,9 @@ MESH_NAMES = ("kt_experts",)  # of the mesh over which experts are sharded
 
 
 def new_gloo_group() -> "dist.ProcessGroup":
-    """Make a gloo group of all ranks that waits for a slow one. Collective."""
+    """Make a gloo group of all ranks. Under the watchdog it waits a day for a slow one. Collective."""
     activate("torch.gloo")
-    return dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
+    return dist.new_group(backend="gloo", timeout=LONG_TIMEOUT if wants_watchdog() else None)
 
 
 class Ranks:

@@ -207,10 +207,12 @@ def watch_passes(root: nn.Module) -> None:
     if not (_ranks_have_met and _has_experts(root)):
         return
     _require_same_switch(_watchdog is not None)  # a rank stops its watchdog without asking the others
+    # Not as decorators, which would make `import accelerate` load Dynamo.
+    before, after = torch.compiler.disable(_before_forward), torch.compiler.disable(_after_forward)
     # Under PEFT, `generate` calls an inner model.
     for module in {root, *(each for each in root.modules() if hasattr(type(each), "generate") and _has_experts(each))}:
-        module.register_forward_pre_hook(_before_forward, prepend=True)
-        module.register_forward_hook(_after_forward, always_call=True)
+        module.register_forward_pre_hook(before, prepend=True)
+        module.register_forward_hook(after, always_call=True)
     if _watchdog is not None:
         activate("torch.autograd")
         if callable(generate := getattr(root, "generate", None)):
@@ -228,12 +230,10 @@ def _begin_pass(phase: str) -> None:
         _watchdog.begin_pass(phase)
 
 
-@torch.compiler.disable
 def _before_forward(module: nn.Module, args: object) -> None:
     _begin_pass("in forward pass")
 
 
-@torch.compiler.disable
 def _after_forward(module: nn.Module, args: object, output: object) -> None:
     if _watchdog is not None:
         _watchdog.end_pass(sys.exception() if output is None else None)

@@ -48,7 +48,7 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
     if folder != path:
         announce(f"Exporting {folder}.")
     contents = manifest.verify(folder)
-    described, *others = (contents or {}).get("models") or [{}]
+    described, *others = (contents["models"] if contents else []) or [manifest.ModelEntry()]
     if others:
         announce(f"{folder} holds {len(others) + 1} models. Exporting the one that was prepared first.")
     tensors, adapter = _tensors_and_config(folder, contents, described.get("adapters") or {}, adapter_name)

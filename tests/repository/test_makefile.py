@@ -4,7 +4,7 @@ import re
 
 from helpers.commands import ROOT, run
 
-TARGETS = re.findall(r"(?m)^(\w[\w-]*):(?!.*\bexport\b)", (ROOT / "Makefile").read_text("utf-8"))
+TARGETS = re.findall(r"(?m)^(\w[\w-]*):", (ROOT / "Makefile").read_text("utf-8"))
 
 
 def test_the_default_goal_describes_every_target():

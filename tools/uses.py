@@ -9,7 +9,7 @@ import importlib.util
 import re
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,9 +83,11 @@ def uses_in(source: str, file: str) -> Iterator[Use]:
             yield Use(name, place, True)
 
 
-def _not_names(node: ast.AST) -> list[ast.expr]:
-    """Pieces of longer strings, and the targets of patches, which `apply` checks."""
+def _not_names(node: ast.AST) -> Sequence[ast.AST]:
+    """Return the nodes to skip: pieces of longer strings, imports for annotations, and the targets of patches."""
     match node:
+        case ast.If(test=ast.Name(id="TYPE_CHECKING"), body=imports):
+            return imports
         case ast.JoinedStr(values=parts) | ast.Call(func=ast.Attribute(attr="endswith" | "removesuffix"), args=parts):
             return [part for part in parts if isinstance(part, ast.Constant)]
         case ast.BinOp(right=ast.Constant() as part):

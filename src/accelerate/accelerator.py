@@ -138,9 +138,9 @@ def prepare_optimizer(
     original: Original, self: Accelerator, optimizer: Optimizer, *args: Any, **kwargs: Any
 ) -> Optimizer:
     if self.state.kt_config is not None or self.is_fsdp2:
-        from accelerate_kt.prepare.guards import watch_optimizer
+        from accelerate_kt.optim.guards import guard_optimizer
 
-        watch_optimizer(self, optimizer)
+        guard_optimizer(self, optimizer)
     return original(self, optimizer, *args, **kwargs)
 
 
@@ -161,9 +161,11 @@ def clip_grad_norm(
 ) -> Tensor | None:
     if self.state.kt_config is None and not self.is_fsdp2 and rank_local_parameters is None:
         return original(self, parameters, max_norm, norm_type)
-    from accelerate_kt.optim.clipping import clip_for
+    from accelerate_kt.optim.clipping import accelerator_clip_grad_norm
 
-    return clip_for(self, functools.partial(original, self), parameters, max_norm, norm_type, rank_local_parameters)
+    return accelerator_clip_grad_norm(
+        self, functools.partial(original, self), parameters, max_norm, norm_type, rank_local_parameters
+    )
 
 
 @around(Accelerator, "clip_grad_value_", why="Before 1.16 it refuses FSDP2.", until="1.15 is no longer supported.")
@@ -216,14 +218,12 @@ def save_model(
     original: Original, self: Accelerator, model: nn.Module, save_directory: str, *args: Any, **kwargs: Any
 ) -> None:
     if hosted_layers(model):
-        from accelerate_kt.checkpoint.pretrained import needs_decoding, save_model
+        from accelerate_kt.checkpoint.pretrained import needs_dequantizing, save_model
 
         is_alone = self.distributed_type == utils.DistributedType.NO
-        if (self.is_fsdp2 and has_split_experts(model)) or (is_alone and needs_decoding(model.state_dict())):
+        if (self.is_fsdp2 and has_split_experts(model)) or (is_alone and needs_dequantizing(model.state_dict())):
             return save_model(self, functools.partial(original, self), model, save_directory, *args, **kwargs)
-    if self.is_main_process:
-        manifest.set_weights_aside(save_directory)
-    with manifest.amending(save_directory) if self.is_main_process else nullcontext():
+    with manifest.amending(save_directory, whole_model=True) if self.is_main_process else nullcontext():
         return original(self, model, save_directory, *args, **kwargs)
 
 

@@ -17,7 +17,7 @@ import accelerate_kt
 from accelerate_kt.fsdp2.units import reshard
 from helpers import jobs
 from helpers.jobs import Job
-from helpers.loading import launched, narrowed
+from helpers.loading import launched, rounded_to
 from helpers.models import build, with_lora
 from helpers.training import batch, make_accelerator
 
@@ -59,7 +59,7 @@ def with_kt(function, *args, **kwargs):
 
 def in_int4(base, job, folder):
     """The checkpoint with the values that its experts have in int4."""
-    narrowed(jobs.auto_class(job).from_pretrained(base, dtype=torch.float32), "int4").save_pretrained(folder)
+    rounded_to(jobs.auto_class(job).from_pretrained(base, dtype=torch.float32), "int4").save_pretrained(folder)
     jobs.tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 

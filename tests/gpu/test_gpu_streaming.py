@@ -19,7 +19,7 @@ from accelerate_kt.moe.ops.autograd import Options, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.streaming import Streamer
 from helpers.commands import ROOT, run
-from helpers.loading import narrowed
+from helpers.loading import rounded_to
 from helpers.models import build
 from helpers.training import (
     assert_matches,
@@ -135,7 +135,7 @@ def train(options, settings):
 )
 def test_trains_as_on_the_cpu(ranks, size, options, settings):
     records, groups = zip(*ranks(size).run(train, options, settings), strict=True)
-    assert_matches(records, train_plain(narrowed(build(**options), settings.get("expert_weight_format"))), 1e-4)
+    assert_matches(records, train_plain(rounded_to(build(**options), settings.get("expert_weight_format"))), 1e-4)
     if size > 1:
         assert set(map(frozenset, groups)) == {frozenset([True])}  # tokens travel on the device's group
 

@@ -43,8 +43,8 @@ def assert_trains_as(expected, model, accelerator=None, after_prepare=lambda mod
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The engine asks this only for the fused SwiGLU."""
-    calls, takes = [], bindings.takes_for_swiglu
-    monkeypatch.setattr(bindings, "takes_for_swiglu", lambda raised: calls.append(len(raised)) or takes(raised))
+    calls, takes = [], bindings.supports_swiglu
+    monkeypatch.setattr(bindings, "supports_swiglu", lambda raised: calls.append(len(raised)) or takes(raised))
     return calls
 
 

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
 from accelerate_kt.patches.transformers.loading import patch_loading_once_imported
-from accelerate_kt.quantization.registry import ENCODABLE
+from accelerate_kt.quantization.registry import QUANTIZERS
 from helpers.formats import SETTINGS, quantized
 from helpers.models import transformers_config, with_lora
 from helpers.training import make_accelerator, make_optimizer, train_prepared
@@ -59,13 +59,13 @@ def load(folder, **options):
 def plain_model(checkpoint, narrowed_to=None):
     """Load the reference model that was saved beside `checkpoint`. Call it with KT off."""
     model = load(checkpoint.with_name("plain"))
-    return narrowed(model, narrowed_to)
+    return rounded_to(model, narrowed_to)
 
 
-def narrowed(model, form):
+def rounded_to(model, form):
     for name, parameter in model.named_parameters() if form else ():
         if ".experts." in name and not name.endswith("bias") and "lora_" not in name:
-            narrow = ENCODABLE[form].encode(parameter.data).decoded(torch.float32) if form in ENCODABLE else None
+            narrow = QUANTIZERS[form].quantize(parameter.data).dequantize(torch.float32) if form in QUANTIZERS else None
             parameter.data = parameter.data.bfloat16().float() if narrow is None else narrow.contiguous()
     return model
 

@@ -13,7 +13,7 @@ using Floats = Vector<float>;
 using Words = Vector<uint32_t>;
 using Halves = Vector<uint16_t, 32>;
 
-template <class T, class From> __m512i widened(From values) {
+template <class T, class From> __m512i upcast(From values) {
   return (__m512i) __builtin_convertvector((Vector<T>)values, Vector<int32_t>);
 }
 
@@ -88,9 +88,9 @@ inline void add_product_of_tiles(Words *sums, const Words *left, const Words *ri
 }  // namespace in_software
 
 #define __AVX512F__ 1
-#define _mm512_cvtepi8_epi32 in_software::widened<int8_t>
-#define _mm512_cvtepu8_epi32 in_software::widened<uint8_t>
-#define _mm512_cvtepu16_epi32 in_software::widened<uint16_t>
+#define _mm512_cvtepi8_epi32 in_software::upcast<int8_t>
+#define _mm512_cvtepu8_epi32 in_software::upcast<uint8_t>
+#define _mm512_cvtepu16_epi32 in_software::upcast<uint16_t>
 #define _mm512_cvtph_ps in_software::from_fp16
 #define _mm512_set1_epi32(value) in_software::set_where(__m512i{}, 0xffff, value)
 #define _mm512_mask_set1_epi32 in_software::set_where

@@ -27,7 +27,7 @@ WORDS = {
     "full_experts": "host experts",
     "ignored": "ignored_modules",
     "plan": "fsdp_plan",
-    "qlora": "quantis",
+    "qlora": "quantiz",
     "context": "context parallel",
     "tensor": "tensor parallel",
     "bf16": "bf16",

@@ -147,7 +147,7 @@ def _fp8_linear_on_cpu(x, weight, scales, block_size, *_):
     return x @ finegrained_fp8._dequantize_fp8_weight(weight, scales, block_size, FP32).to(x.dtype).T
 
 
-def widened(record):
+def upcast(record):
     """Pickle cannot carry FP8 tensors between processes."""
     return dataclasses.replace(record, weights={n: (value.dtype, value.float()) for n, value in record.weights.items()})
 

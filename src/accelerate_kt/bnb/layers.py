@@ -10,12 +10,7 @@ from torch import Tensor, nn
 
 from accelerate_kt.bnb.find import four_bit_layers
 from accelerate_kt.distributed.groups import Ranks
-from accelerate_kt.patches.instances.extras import (
-    FOUR_BIT_FORWARD,
-    FOUR_BIT_MERGE,
-    FOUR_BIT_UNMERGE,
-    FOUR_BIT_WEIGHT_CLASS,
-)
+from accelerate_kt.patches.instances import FOUR_BIT_FORWARD, FOUR_BIT_MERGE, FOUR_BIT_UNMERGE, FOUR_BIT_WEIGHT_CLASS
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.requirements import Feature

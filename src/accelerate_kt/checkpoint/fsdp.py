@@ -25,7 +25,7 @@ from accelerate_kt.kt_kernel.rank_local import is_rank_local
 from accelerate_kt.kt_kernel.wrappers import kernel_tensors, kernel_wrappers
 from accelerate_kt.moe.registry import has_split_experts
 from accelerate_kt.optim.parameters import parameters_of
-from accelerate_kt.patches.instances.checkpoint import NAMED_PARAMETERS, SAVE_FSDP_MODEL, SAVE_FSDP_OPTIMIZER
+from accelerate_kt.patches.instances import NAMED_PARAMETERS, SAVE_FSDP_MODEL, SAVE_FSDP_OPTIMIZER
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import loses_adapter_shards
 from accelerate_kt.utils.weight_files import fsdp_files

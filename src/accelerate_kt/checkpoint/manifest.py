@@ -118,7 +118,7 @@ def amending(folder: StrPath, whole_model: bool = False) -> Iterator[None]:
     """
     folder = Path(folder).expanduser()
     if whole_model:
-        set_weights_aside(folder)
+        _set_weights_aside(folder)
     manifest = read_if_valid(folder)
     before = _stamps(folder, manifest["files"] if manifest else ())
     yield
@@ -129,7 +129,7 @@ def amending(folder: StrPath, whole_model: bool = False) -> Iterator[None]:
         write(folder, manifest)
 
 
-def set_weights_aside(folder: StrPath) -> None:
+def _set_weights_aside(folder: StrPath) -> None:
     """Rename the weights of a one-process checkpoint from `model.safetensors` to `trained_weights.safetensors`."""
     folder = Path(folder).expanduser()
     manifest = read_if_valid(folder)

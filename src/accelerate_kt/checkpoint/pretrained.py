@@ -28,7 +28,7 @@ from accelerate_kt.moe.attach import host_slots
 from accelerate_kt.moe.parallel.sharding import owner_of
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.moe.weights.storage import compact_storage, dequantized
-from accelerate_kt.patches.instances.checkpoint import GET_STATE_DICT, SAVE_PRETRAINED, UPLOAD_MODIFIED_FILES
+from accelerate_kt.patches.instances import GET_STATE_DICT, SAVE_PRETRAINED, UPLOAD_MODIFIED_FILES
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.utils.module_names import parameters_by_name, printed_name
@@ -55,7 +55,7 @@ def _saving_ranks(model: nn.Module) -> Ranks:
     return expert_parallel_group() if has_split_experts(model) else _Alone()
 
 
-def needs_decoding(entries: dict[str, Any]) -> bool:
+def needs_dequantizing(entries: dict[str, Any]) -> bool:
     """Return whether any entry is quantized or downcast. A stock writer would upcast all at once, or for good."""
     return any(isinstance(value, Tensor) and compact_storage(value) for value in entries.values())
 

@@ -25,7 +25,7 @@ from accelerate_kt.checkpoint.storage import load_plain_values
 from accelerate_kt.kt_kernel.rank_local import has_rank_local
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.weights.storage import dequantized
-from accelerate_kt.patches.instances.checkpoint import (
+from accelerate_kt.patches.instances import (
     GET_STATE_DICT,
     LOAD_CUSTOM_STATE,
     LOADER_LOAD_STATE_DICT,

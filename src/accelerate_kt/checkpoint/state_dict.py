@@ -25,9 +25,10 @@ from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.kt_kernel.rank_local import has_rank_local, is_rank_local
 from accelerate_kt.moe.parallel.sharding import each_on_main, fill_from_main, local, owner_of
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.moe.weights.states import upcast
 from accelerate_kt.moe.weights.storage import dequantized
 from accelerate_kt.optim.parameters import parameters_of
-from accelerate_kt.patches.instances.checkpoint import MODEL_LOAD_STATE_DICT, MODEL_STATE_DICT
+from accelerate_kt.patches.instances import MODEL_LOAD_STATE_DICT, MODEL_STATE_DICT
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import release
 from accelerate_kt.utils.module_names import checked_names, parameters_by_name, printed_name
@@ -132,7 +133,7 @@ def _with_changed_experts_upcast(
         same = _already_loaded(storage, specs, frozen, ranks_of(model)) if frozen else set()
         for key, slot in slots.items():
             if (names[key],) not in same:
-                layer.widen(slot)
+                upcast(slot.parameter)
             replaced[key] = None if (names[key],) in same else slot.parameter
     wanted = {name: replaced.get(id(tensor), tensor) for name, tensor in tensors.items()}
     return {name: tensor for name, tensor in wanted.items() if tensor is not None}

@@ -29,7 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.moe.parallel.sharding import each_on_main, fill_from_main
 from accelerate_kt.moe.weights.storage import dequantized
-from accelerate_kt.patches.instances.checkpoint import FILE_SYSTEM_READER, PLANNER_LOAD_BYTES
+from accelerate_kt.patches.instances import FILE_SYSTEM_READER, PLANNER_LOAD_BYTES
 from accelerate_kt.utils.paths import StrPath, require_inside
 
 KeyPath = tuple[Any, ...]  # of strings, and of integers where it leads through a list
@@ -151,7 +151,7 @@ class ShardedFolder:
             dcp.load(
                 values,
                 storage_reader=self._reader,
-                planner=SafePlanner(),
+                planner=FlatPlanner(),
                 process_group=self._ranks.group,
                 no_dist=not torch.distributed.is_initialized(),
             )
@@ -301,7 +301,7 @@ def _read_metadata(path: Path) -> dcp.Metadata:
     return found
 
 
-class SafePlanner(dcp.DefaultLoadPlanner):
+class FlatPlanner(dcp.DefaultLoadPlanner):
     """A planner that loads into a flat mapping, whose keys are the metadata's."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_kt.context_parallel.split import Split
-from accelerate_kt.patches.instances.extras import CONTEXT_PARALLEL_ATTENTION
+from accelerate_kt.patches.instances import CONTEXT_PARALLEL_ATTENTION
 
 local_attention = F.scaled_dot_product_attention
 

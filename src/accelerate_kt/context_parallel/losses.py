@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from accelerate_kt.context_parallel.models import transformers_models
 from accelerate_kt.context_parallel.split import IGNORED_LABEL, Split, shifted
-from accelerate_kt.patches.instances.extras import (
+from accelerate_kt.patches.instances import (
     CONTEXT_PARALLEL_CROSS_ENTROPY,
     CONTEXT_PARALLEL_NLL_LOSS,
     CONTEXT_PARALLEL_ROUTER_LOSS,

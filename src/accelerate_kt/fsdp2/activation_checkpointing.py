@@ -9,7 +9,7 @@ from torch import nn
 
 from accelerate_kt.fsdp2.plan import own_plan, plan_for, planned_layers
 from accelerate_kt.fsdp2.presharded import sharded_by_transformers
-from accelerate_kt.patches.instances.sharding import CHECKPOINT_FN
+from accelerate_kt.patches.instances import CHECKPOINT_FN
 from accelerate_kt.patching.patch import Original
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.units import managed_parameters, root_unit
 from accelerate_kt.moe.layers.base import Slot
-from accelerate_kt.patches.instances.sharding import MODEL_ZERO_GRAD
+from accelerate_kt.patches.instances import MODEL_ZERO_GRAD
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import activate
 from accelerate_kt.utils.module_names import plain_name

@@ -21,7 +21,7 @@ from accelerate_kt.fsdp2.units import fully_shard_policies, is_sharded, root_uni
 from accelerate_kt.kt_kernel.rank_local import find_rank_local, is_rank_local, mark_rank_local
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.layers.placement import hidden
-from accelerate_kt.patches.instances.sharding import GET_INPUT_EMBEDDINGS, GET_OUTPUT_EMBEDDINGS
+from accelerate_kt.patches.instances import GET_INPUT_EMBEDDINGS, GET_OUTPUT_EMBEDDINGS
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import parts_tied_embeddings
 from accelerate_kt.utils.log import announce

@@ -23,7 +23,7 @@ from accelerate_kt.bnb.layers import (
 from accelerate_kt.bnb.state_dict import keep_scales_in_state_dict
 from accelerate_kt.fsdp2.units import managed_parameters
 from accelerate_kt.kt_kernel.rank_local import is_rank_local
-from accelerate_kt.patches.instances.extras import FOUR_BIT_WEIGHT_CLASS, QUANTIZED_FSDP_PARAM_CLASS
+from accelerate_kt.patches.instances import FOUR_BIT_WEIGHT_CLASS, QUANTIZED_FSDP_PARAM_CLASS
 from accelerate_kt.patching.patch import activate
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from accelerate_kt.moe.attach import host_slots
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.layers.placement import substituted
 from accelerate_kt.moe.parallel.sharding import owner_of, split_parameter
-from accelerate_kt.patches.instances.sharding import ADD_ADAPTER
+from accelerate_kt.patches.instances import ADD_ADAPTER
 
 if TYPE_CHECKING:
     from peft import PeftModel

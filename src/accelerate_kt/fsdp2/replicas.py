@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 from accelerate_kt.distributed.groups import expert_parallel_group
 from accelerate_kt.moe.tables import host_tables
-from accelerate_kt.patches.instances.sharding import AUTOCAST_FORWARD, SET_GRADIENT_SYNC
+from accelerate_kt.patches.instances import AUTOCAST_FORWARD, SET_GRADIENT_SYNC
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.utils.record import record_of, update_record
 

@@ -60,7 +60,7 @@ def supports_inputs(sources: Sequence[Tensor]) -> bool:
     return all(size % 4 == 0 for size in sizes) and sum(sizes) <= _LONGEST_ROW
 
 
-def takes_for_swiglu(gate_up: Tensor) -> bool:
+def supports_swiglu(gate_up: Tensor) -> bool:
     """Whether `swiglu` and `swiglu_backward` can take this [rows, 2 * intermediate]."""
     return gate_up.is_contiguous() and gate_up.shape[1] % (2 * _LANES) == 0 and supports(gate_up.dtype, gate_up)
 

@@ -75,7 +75,7 @@ def upcast_expert(stack: Weights, expert: int, dtype: torch.dtype) -> Tensor:
         return bindings.dequantize(stack, expert, dtype)
     if dtype != torch.float64 and bindings.supports(torch.float32, stack):
         return bindings.dequantize(stack, expert, torch.float32).to(dtype)
-    return stack[expert : expert + 1].decoded(dtype)[0]
+    return stack[expert : expert + 1].dequantize(dtype)[0]
 
 
 def _kernel_supports(inputs: Sequence[Tensor], *stacks: Weights) -> bool:

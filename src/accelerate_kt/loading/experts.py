@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from accelerate_kt.config import keys
 from accelerate_kt.kernels.grouped_gemm import upcast_expert
-from accelerate_kt.loading.files import Stored, Tensors, dequantized, first_unreadable, open_shards
+from accelerate_kt.loading.files import StoredTensor, Tensors, dequantized, first_unreadable, open_shards
 from accelerate_kt.loading.layout import Layout, Part
 from accelerate_kt.moe.attach import attach, host_slots
 from accelerate_kt.moe.layers.base import Slot
@@ -130,7 +130,7 @@ def _sources(layout: Layout[Checkpoint], names: Iterable[str]) -> dict[str, "Fil
 class _LazySlice:
     """A stored tensor that Transformers reads when it needs it, as it does a slice of safetensors."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredTensor) -> None:
         self._stored = stored
 
     def __getitem__(self, index: slice | EllipsisType) -> Tensor:
@@ -183,7 +183,7 @@ def _before_forward(
 class _Piece(NamedTuple):
     """What one stored tensor contributes to one expert's matrix."""
 
-    stored: Stored
+    stored: StoredTensor
     expert: int | None  # its index in the stored tensor, if that has several experts
     part: Part
 

@@ -23,7 +23,7 @@ _MAPPED_BYTES = 2**25  # that are read through one memory map
 _REMEDY = "Download or copy it again."
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A checkpoint's tensor that has not been read yet."""
 
     shape: torch.Size
@@ -36,7 +36,7 @@ class Stored(NamedTuple):
         return self.shape.numel() * self.dtype.itemsize
 
 
-Tensors = dict[str, Stored]
+Tensors = dict[str, StoredTensor]
 
 
 def open_shards(files: Sequence[str], index: Mapping[str, str]) -> Tensors:
@@ -72,7 +72,7 @@ def dequantized(tensors: Tensors, format: CheckpointFormat, dtype: torch.dtype, 
             raise ValueError(f"`{name}` is stored as {parts[0].dtype}")
         read_quantized = partial(_read_quantized, format, name, parts, remedy)
         read = partial(_read_dequantized, read_quantized, dtype)
-        result[name] = Stored(torch.Size(format.shape(parts[0].shape)), dtype, read, read_quantized)
+        result[name] = StoredTensor(torch.Size(format.shape(parts[0].shape)), dtype, read, read_quantized)
     return result
 
 
@@ -85,7 +85,7 @@ def first_unreadable(tensors: Tensors) -> str | None:
     return None
 
 
-def _read_quantized(format: CheckpointFormat, name: str, parts: list[Stored], remedy: str) -> QuantizedTensor:
+def _read_quantized(format: CheckpointFormat, name: str, parts: list[StoredTensor], remedy: str) -> QuantizedTensor:
     try:
         return format.view(*(part.read() for part in parts))
     except ValueError as error:
@@ -154,7 +154,7 @@ class _Shard:
         for name, tensor in mapped.items():
             start, stop = header[name]["data_offsets"]
             extent = _Extent(data + start, data + stop, tensor.shape, tensor.dtype)
-            tensors[name] = Stored(tensor.shape, tensor.dtype, partial(self._read, extent))
+            tensors[name] = StoredTensor(tensor.shape, tensor.dtype, partial(self._read, extent))
         return tensors
 
     def _read(self, extent: _Extent) -> Tensor:

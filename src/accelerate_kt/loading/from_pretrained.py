@@ -38,7 +38,7 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     attach(model, settings)
     for layer in hosted_layers(model):
-        layer.keeps_published = True
+        layer.keeps_checkpoint_format = True
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         materialize(model, may_train=False)
     return loaded

@@ -11,9 +11,9 @@ from accelerate_kt.moe.layers.find import find_layers, lora_wrappers
 from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.tables import host_tables
-from accelerate_kt.moe.weights.states import requested_format
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import activate
+from accelerate_kt.quantization.registry import requested_format
 from accelerate_kt.utils.record import update_record
 
 
@@ -35,12 +35,13 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
     requested, wrappers = requested_format(settings.get(keys.EXPERT_WEIGHT_FORMAT)), lora_wrappers(model)
     retains = settings.get(keys.ACTIVATION_POLICY_KEY, {}).get("cpu") == "retain"
     for layer in layers:
-        layer.form, layer.caches_activations = requested, retains
+        layer.requested_format, layer.caches_activations = requested, retains
         layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())
         update_record(layer.module, expert_layer=layer)
     keep_on_host(host_tables(model).values())
     activate("torch.grad_scaler")
+    activate("torch.clipping")
     threads = take_cores()
     # For the whole process: the optimizer's step runs on the host too, and launchers allow only one thread.
     torch.set_num_threads(settings.get(keys.NUM_THREADS) or threads)

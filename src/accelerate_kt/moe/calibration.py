@@ -41,7 +41,7 @@ def start_streaming(
     streamer.is_measured = threshold is None
     with ranks.failing_together():
         if layer := next((layer for layer in layers if layer.local_experts), None):
-            dtype = precision or layer.asked_type
+            dtype = precision or layer.dtype
             _require_same_results(layer, streamer, dtype)
             threshold = _break_even(layer, streamer, dtype) if threshold is None else threshold
     streamer.threshold = ranks.broadcast(threshold or 0)

@@ -57,7 +57,7 @@ def materialize(model: nn.Module, ranks: ExpertParallelGroup | None = None, may_
     with failing_together():
         _store_all(layers, formats)
     for layer in layers:
-        layer.is_settled = True
+        layer.is_materialized = True
 
 
 def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
@@ -68,18 +68,18 @@ def _plan_formats(layers: list[ExpertLayer], may_train: bool) -> dict[Slot, Stor
     """Choose each matrix's format, after reopening those that an earlier forward pass stored for another use."""
     formats = {}
     for layer, slot in _matrices(layers):
-        parameter, requested = slot.parameter, layer.form
+        parameter, requested = slot.parameter, layer.requested_format
         trains = may_train and parameter.requires_grad
         is_other_format = requested is not None and format_name(requested) != format_name(storage_format(parameter))
-        if is_other_format or (trains and not (layer.keeps_published and quantized_storage(parameter))):
+        if is_other_format or (trains and not (layer.keeps_checkpoint_format and quantized_storage(parameter))):
             states.reopen(parameter)
         # To evaluate a model must not downcast the master weights with which it trains.
-        has_masters = parameter.requires_grad and not may_train and layer.is_settled
+        has_masters = parameter.requires_grad and not may_train and layer.is_materialized
         format = choose_format(parameter, None if has_masters else requested, trains)
-        if trains and layer.keeps_published and requested is None and (storage := on_disk_storage(parameter)):
+        if trains and layer.keeps_checkpoint_format and requested is None and (storage := on_disk_storage(parameter)):
             format = storage.source.format or format
         if trains and isinstance(format, Format):
-            raise layer.untrainable(format)
+            raise layer.untrainable_error(format)
         formats[slot] = format
     return formats
 
@@ -87,7 +87,7 @@ def _plan_formats(layers: list[ExpertLayer], may_train: bool) -> dict[Slot, Stor
 def _say_if_dequantized_to_train(layers: list[ExpertLayer]) -> None:
     for layer, slot in _matrices(layers):
         stored = storage.source.format if (storage := on_disk_storage(slot.parameter)) else None
-        if stored and slot.parameter.requires_grad and layer.form is None:
+        if stored and slot.parameter.requires_grad and layer.requested_format is None:
             announce(
                 f"The checkpoint's experts are {stored.name} and have `requires_grad`, so they are dequantized to "
                 f"{format_name(slot.parameter.dtype)} and trained in full. To keep them as they are, train adapters on "
@@ -226,7 +226,7 @@ def _convert(
             values = upcast_expert(matrix[None], 0, torch.float32).to(on_disk.dtype)
         else:
             values = read(expert)
-            matrix = format.encode(values) if isinstance(format, Quantizer) else values
+            matrix = format.quantize(values) if isinstance(format, Quantizer) else values
         parts.update(parts_at(values[None] if len(shape) == 3 else values, (expert, 0, 0)[-len(shape) :], shape))
         return matrix
 

@@ -25,7 +25,7 @@ _SUMMED_AT_ONCE = 2**14  # values. On a CPU, torch's fp32 sum of 400M squares is
 _with_owned_experts: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # models with split `ModuleList` experts
 
 
-def clip_for(
+def accelerator_clip_grad_norm(
     accelerator: Accelerator,
     upstream: Original,
     parameters: Tensor | Iterable[Tensor],

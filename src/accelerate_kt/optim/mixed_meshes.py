@@ -15,7 +15,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from accelerate_kt.optim.parameters import parameters_of
-from accelerate_kt.patches.instances.sharding import OPTIMIZER_ZERO_GRAD, UNSCALE_GRADS
+from accelerate_kt.patches.instances import OPTIMIZER_ZERO_GRAD, UNSCALE_GRADS
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.utils.overriding import overridden
 

@@ -13,11 +13,11 @@ from torch import nn
 from _accelerate_kt_hook import once_imported
 from accelerate_kt.config import keys
 from accelerate_kt.fsdp2.units import is_sharded, reshard
+from accelerate_kt.loading.from_pretrained import settings_in_force
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.layers.placement import hidden
 from accelerate_kt.moe.materialize import checksum
 from accelerate_kt.moe.weights.storage import on_disk_storage
-from accelerate_kt.patches.transformers.loading import settings_in_force
 from accelerate_kt.patching.patch import Original, Patch, apply, around, patches_in
 from accelerate_kt.prepare.steps import prepare_reference
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def apply_patches() -> None:
     """Apply each patch once TRL imports its module, so that no job pays for importing trainers that it does not use."""
     for patch in patches_in(sys.modules[__name__]):
-        module = patch.owner.partition(":")[0]
+        module = str(patch.owner).partition(":")[0]
         if module in sys.modules or importlib.util.find_spec(module) is None:  # a missing one is refused right now
             _apply_once(patch)
         else:

@@ -10,7 +10,7 @@ from accelerate_kt.distributed.cpu_affinity import nodes_spanned
 from accelerate_kt.fsdp2.units import is_sharded
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.summary import describe
-from accelerate_kt.moe.weights.states import requested_format
+from accelerate_kt.quantization.registry import requested_format
 from accelerate_kt.utils.limits import local_ranks
 from accelerate_kt.utils.log import announce
 

@@ -33,12 +33,12 @@ from accelerate_kt.moe.materialize import materialize
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.moe.tables import keep_type_of_rows
 from accelerate_kt.optim.clipping import extend_torch_clipping
+from accelerate_kt.optim.guards import require_matching_models
 from accelerate_kt.optim.mixed_meshes import has_mixed_meshes
 from accelerate_kt.optim.parameters import following_parameters
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.prepare import checks
-from accelerate_kt.prepare.guards import require_matching_models
 from accelerate_kt.prepare.report import announce_summary
 from accelerate_kt.utils.overriding import overridden
 from accelerate_kt.utils.record import update_record

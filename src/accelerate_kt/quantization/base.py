@@ -47,7 +47,7 @@ class QuantizedTensor:
         """Apply a change of device or of leading dimensions to both the values and the scales."""
         return dataclasses.replace(self, values=change(self.values), scales=change(self.scales))
 
-    def decoded(self, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Dequantize in torch, on any device. It takes several times the result's memory, so do few experts at once."""
         rows, width = self.values.shape[-2], min(self.block_columns, self.columns)
         numbers = self.format.unpack(self.values)[..., : self.columns]
@@ -98,7 +98,7 @@ class Quantizer(Format):
     """A format into which weights can be quantized as they load."""
 
     @abstractmethod
-    def encode(self, weights: Tensor) -> QuantizedTensor:
+    def quantize(self, weights: Tensor) -> QuantizedTensor:
         """Quantize [..., rows, columns]."""
 
 

@@ -21,7 +21,7 @@ class Int4(Quantizer):
     def product_dtype(self, scales: Tensor) -> torch.dtype:
         return torch.bfloat16 if scales.dtype == torch.bfloat16 else torch.float32  # as in compressed-tensors
 
-    def encode(self, weights: Tensor) -> QuantizedTensor:
+    def quantize(self, weights: Tensor) -> QuantizedTensor:
         groups = in_groups(weights, _GROUP)
         # A group's largest weight becomes -8, whatever its sign, so that all 16 levels are in use.
         low, high = groups.amin(-1), groups.amax(-1)

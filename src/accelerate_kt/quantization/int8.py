@@ -18,7 +18,7 @@ class Int8(Quantizer):
     def unpack(self, values: Tensor) -> Tensor:
         return values.view(torch.int8).float()
 
-    def encode(self, weights: Tensor) -> QuantizedTensor:
+    def quantize(self, weights: Tensor) -> QuantizedTensor:
         groups, columns = in_groups(weights, _GROUP), weights.shape[-1]
         scales = torch.maximum(groups.amax(-1), -groups.amin(-1)) / _LARGEST
         codes = groups.div_(torch.where(scales == 0, 1, scales)[..., None]).round_().flatten(-2)[..., :columns]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 StorageFormat = torch.dtype | Format
 
-ENCODABLE: dict[str, Quantizer] = {quantizer.name: quantizer for quantizer in (Int8(), Int4())}
+QUANTIZERS: dict[str, Quantizer] = {quantizer.name: quantizer for quantizer in (Int8(), Int4())}
 _BY_METHOD: dict[str, Callable[[Mapping[str, Any]], CheckpointFormat]] = {
     "fp8": BlockFp8,
     "mxfp4": Mxfp4,
@@ -30,7 +30,7 @@ _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "f
 
 def requested_format(name: str | None) -> StorageFormat | None:
     """Return the format that `kt_expert_weight_format` names, or None to keep experts as their checkpoint has them."""
-    formats: dict[str, StorageFormat] = {"bf16": torch.bfloat16, **ENCODABLE}
+    formats: dict[str, StorageFormat] = {"bf16": torch.bfloat16, **QUANTIZERS}
     if name is None or (name := name.strip().lower()) in _AS_IN_CHECKPOINT:
         return None
     if name not in formats:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
@@ -16,16 +15,3 @@ def overridden(owner: object, /, **values: object) -> Iterator[None]:
     finally:
         for name, value in given.items():
             setattr(owner, name, value)
-
-
-@contextmanager
-def shadowed(instance: Any, /, **methods: Any) -> Iterator[None]:
-    """Like `overridden`, for what the instance has from its class."""
-    own = {name: vars(instance)[name] for name in methods if name in vars(instance)}
-    vars(instance).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del vars(instance)[name]
-        vars(instance).update(own)

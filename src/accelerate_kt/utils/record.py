@@ -7,10 +7,11 @@ plain dictionary, so that a parameter that carries one still loads with `torch.l
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 if TYPE_CHECKING:
+    from accelerate.data_loader import DataLoaderAdapter
     from torch import nn
-    from torch.utils.data import DataLoader
 
     from accelerate_kt.checkpoint.base_model import Baseline
+    from accelerate_kt.checkpoint.load import Checkpoint
     from accelerate_kt.context_parallel.split import Split
     from accelerate_kt.moe.layers.base import ExpertLayer
 
@@ -34,9 +35,12 @@ class Record(TypedDict, total=False):
     is_rank_local: bool
     is_replica: bool  # FSDP2 leaves it whole on every rank
 
+    # A model's configuration, only while it loads
+    quantization: dict[str, Any]  # the `quantization_config` that is hidden from Transformers
+
     # A data loader
-    source_loader: "DataLoader[Any]"  # from which `skip_first_batches` made this one
-    running_epoch: "tuple[DataLoader[Any], dict[str, Any]] | None"  # the loader being iterated, and its first state
+    source_loader: "DataLoaderAdapter"  # from which `skip_first_batches` made this one
+    running_epoch: "tuple[DataLoaderAdapter, dict[str, Any]] | None"  # the loader being iterated, and its first state
     left_epoch: dict[str, Any] | None  # the first state of an epoch that the script broke out of
     resumable_epoch: dict[str, Any] | None  # the same, from a checkpoint
     replayed_state: dict[str, Any] | None  # for the first pass after a load. Empty if that starts a new epoch.
@@ -46,7 +50,7 @@ class Record(TypedDict, total=False):
     has_met_experts: bool
 
     # A `Trainer`
-    resumed_checkpoint: Any
+    resumed_checkpoint: "Checkpoint | None"
     evaluated_sets: list[str]  # whose workers had started when the resumed checkpoint was saved
     predicted_samples: int | None  # in the batch that context parallel ranks are evaluating
     prediction_splits: "list[Split] | None"

@@ -27,7 +27,7 @@ from accelerate_kt.distributed.cpu_affinity import meet_neighbors
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.registry import hosted_layers
-from accelerate_kt.patches.instances.edges import WATCHED_GENERATE
+from accelerate_kt.patches.instances import WATCHED_GENERATE
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.patching.requirements import Feature

@@ -30,7 +30,7 @@ from helpers.quantized import (
     numbers,
     pretend_avx512_bf16,
     save_base,
-    widened,
+    upcast,
     without_repacking,
 )
 from helpers.ranks import free_port
@@ -231,7 +231,7 @@ def test_stock_trainer_trains_saves_and_resumes(two_ranks, base, tmp_path):
 
 def train_fp8(block_size):
     accelerator = make_accelerator("bf16", stage=2)  # gloo cannot gather FP8, as stage 3 would
-    return widened(train(accelerator, prepare(accelerator, Fp8Model(accelerator.process_index, block_size))))
+    return upcast(train(accelerator, prepare(accelerator, Fp8Model(accelerator.process_index, block_size))))
 
 
 @pytest.mark.parametrize("block_size", [(8, 8), None])

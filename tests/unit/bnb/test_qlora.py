@@ -31,7 +31,7 @@ from helpers.quantized import (
     numbers,
     pretend_avx512_bf16,
     save_base,
-    widened,
+    upcast,
     without_repacking,
 )
 from helpers.tokenizer import tiny_tokenizer
@@ -283,7 +283,7 @@ def test_a_merged_model_loads_in_stock_transformers(ranks, base, tmp_path, optio
 
 
 def train_fp8(block_size):
-    return widened(train_prepared(*prepare(lambda seed: Fp8Model(seed, block_size), mixed_precision="bf16")))
+    return upcast(train_prepared(*prepare(lambda seed: Fp8Model(seed, block_size), mixed_precision="bf16")))
 
 
 @pytest.mark.parametrize("block_size", [(8, 8), None], ids=["block scales", "one scale"])

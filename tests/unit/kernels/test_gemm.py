@@ -14,7 +14,7 @@ from accelerate_kt.kernels import bindings, build, grouped_gemm
 from accelerate_kt.kernels.bindings import Gather, ScatterAdd
 from accelerate_kt.moe.ops.mlp import activated, swiglu
 from accelerate_kt.quantization.base import concatenate_rows
-from accelerate_kt.quantization.registry import ENCODABLE, format_of
+from accelerate_kt.quantization.registry import QUANTIZERS, format_of
 from helpers.commands import ROOT
 from helpers.formats import fp8_settings
 
@@ -25,8 +25,8 @@ SIZES = [2, 6, 16, 30, 64, 130, 300, 1100]  # around a vector, a panel and a blo
 def random_stack(format, experts, rows, columns):
     """With every code of a quantized format in use."""
     weights = torch.randn(experts, rows, columns)
-    if format in ENCODABLE:
-        return ENCODABLE[format].encode(weights)
+    if format in QUANTIZERS:
+        return QUANTIZERS[format].quantize(weights)
     if format == "fp8":
         codes = torch.randint(256, weights.shape, dtype=torch.uint8)
         scales = torch.rand(experts, -(-rows // 8), -(-columns // 16)).to(random.choice([torch.float32, torch.float16]))
@@ -40,7 +40,7 @@ def random_stack(format, experts, rows, columns):
 
 
 def exact(stack, dtype):
-    return (stack.to(dtype) if isinstance(stack, torch.Tensor) else stack.decoded(dtype)).double()
+    return (stack.to(dtype) if isinstance(stack, torch.Tensor) else stack.dequantize(dtype)).double()
 
 
 def random_groups():
@@ -204,18 +204,18 @@ def test_quantizing_keeps_weights_near(name, error, columns):
     torch.manual_seed(columns)
     weights = torch.randn(3, 50, columns) * torch.logspace(-6, 3, 50)[:, None]
     weights[0, 0] = 0
-    restored = ENCODABLE[name].encode(weights).decoded(torch.float32)
+    restored = QUANTIZERS[name].quantize(weights).dequantize(torch.float32)
     assert (restored[0, 0] == 0).all()
     assert ((restored - weights)[1:].norm(dim=(0, 2)) / weights[1:].norm(dim=(0, 2))).mean() < error
 
 
-@pytest.mark.parametrize("name", ENCODABLE)
+@pytest.mark.parametrize("name", QUANTIZERS)
 def test_stated_bytes_for_a_weight(name):
-    assert ENCODABLE[name].encode(torch.randn(4, 256)).nbytes == 1024 * ENCODABLE[name].bytes_per_weight
+    assert QUANTIZERS[name].quantize(torch.randn(4, 256)).nbytes == 1024 * QUANTIZERS[name].bytes_per_weight
 
 
 @pytest.mark.parametrize("rows", [8, 12, 5])
 def test_joined_matrices_keep_their_scales_where_a_block_is_partial(rows):
     parts = [random_stack("fp8", 1, rows, 20)[0] for _ in range(2)]
-    expected = torch.cat([part.decoded(torch.float32) for part in parts])
-    assert torch.equal(concatenate_rows(parts).decoded(torch.float32), expected)
+    expected = torch.cat([part.dequantize(torch.float32) for part in parts])
+    assert torch.equal(concatenate_rows(parts).dequantize(torch.float32), expected)

@@ -1,4 +1,4 @@
-"""What transformers-kt, peft-kt and kt-kernel call. `tests_downstream` runs those packages themselves."""
+"""What transformers-kt, peft-kt and kt-kernel call. tests/environments/downstream runs those packages themselves."""
 
 import functools
 import inspect
@@ -7,6 +7,7 @@ import sys
 import accelerate
 import pytest
 import torch
+import torch.distributed.checkpoint
 from accelerate import Accelerator, utils
 from accelerate.utils import load_fsdp_model, save_fsdp_model
 from torch import nn

@@ -35,8 +35,8 @@ from helpers.loading import (
     load,
     load_and_prepare,
     load_and_train,
-    narrowed,
     plain_model,
+    rounded_to,
     save_checkpoint,
 )
 from helpers.models import build, lora_config
@@ -123,7 +123,7 @@ def in_memory(kind, format, mode):
     [("listed", "int4", "lora", 2), ("listed", "bf16", "frozen", 1), ("transposed", "int8", "frozen", 4)],
 )
 def test_a_model_built_in_memory_takes_the_format_too(ranks, kind, format, mode, size):
-    expected = train_plain(narrowed(build(kind, mode, experts=3), format))
+    expected = train_plain(rounded_to(build(kind, mode, experts=3), format))
     assert_matches(ranks(size).run(in_memory, kind, format, mode), expected, 5e-5)
 
 

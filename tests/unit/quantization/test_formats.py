@@ -21,7 +21,7 @@ def sizes(seed, count):
 
 def dequantized(settings, *stored):
     format = format_of(settings)
-    result = format.view(*stored).decoded(torch.bfloat16)
+    result = format.view(*stored).dequantize(torch.bfloat16)
     assert (result.shape, result.dtype) == (tuple(format.shape(stored[0].shape)), torch.bfloat16)
     return result
 

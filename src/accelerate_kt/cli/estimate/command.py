@@ -11,7 +11,7 @@ from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
 from accelerate_kt.config.values import ACTIVATION_POLICY, Kind, whole_number
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.requirements import Feature
-from accelerate_kt.quantization.registry import ENCODABLE
+from accelerate_kt.quantization.registry import QUANTIZERS
 
 _COUNTS = {
     "ranks": "processes, over all machines",
@@ -56,7 +56,7 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
     parser.add_argument(
         "--kt_expert_weight_format",
         type=str.lower,
-        choices=["bf16", *ENCODABLE],
+        choices=["bf16", *QUANTIZERS],
         help="of frozen experts (default: the checkpoint's)",
     )
     parser.add_argument(
@@ -71,7 +71,7 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
         help="""as for the launcher, such as '{"cpu": "retain"}'""",
     )
     options = parser.parse_args(arguments)
-    if options.mode == "full" and options.kt_expert_weight_format in ENCODABLE:
+    if options.mode == "full" and options.kt_expert_weight_format in QUANTIZERS:
         parser.error(
             f"{options.kt_expert_weight_format} experts cannot be trained. Use --mode lora, or leave the format out"
         )

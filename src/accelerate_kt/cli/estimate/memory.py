@@ -8,8 +8,8 @@ import torch
 from accelerate_kt.cli.estimate.shape import Block, Experts, Shape
 from accelerate_kt.moe.ops.schedule import STREAMED_ROWS, STREAMED_WEIGHTS
 from accelerate_kt.moe.ops.streaming import IN_FLIGHT
-from accelerate_kt.moe.weights.states import StorageFormat, bytes_per_weight, requested_format
 from accelerate_kt.quantization.base import Format
+from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight, requested_format
 
 MODES = ("frozen", "lora", "full")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -10,8 +10,7 @@ import torch
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Estimate, Job, estimate
 from accelerate_kt.cli.estimate.shape import Shape
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
-from accelerate_kt.moe.weights.states import format_name
-from accelerate_kt.quantization.registry import ENCODABLE
+from accelerate_kt.quantization.registry import QUANTIZERS, format_name
 from accelerate_kt.utils.limits import host_memory
 
 _COLUMNS = ("Host", "Each GPU", "Host, no GPU")
@@ -69,8 +68,9 @@ def report(name: str, shape: Shape, job: Job, machine: Machine) -> str:
 
 
 def _flags(job: Job) -> list[str]:
-    values = dataclasses.asdict(job).items()
-    return [f"--{name}" if value is True else f"--{name} {value}" for name, value in values if value]
+    values = dataclasses.asdict(job)
+    values["kt_activation_policy"] = values.pop("retains") and """'{"cpu": "retain"}'"""
+    return [f"--{name}" if value is True else f"--{name} {value}" for name, value in values.items() if value]
 
 
 def _breakdown_table(shape: Shape, job: Job) -> str:
@@ -95,7 +95,7 @@ def _alternatives_table(shape: Shape, job: Job, machine: Machine) -> str:
         base = dataclasses.replace(job, mode=mode, dtype=dtype, gradient_checkpointing=checkpointing)
         # Quantized formats are shown for the job's own dtype only, to keep the table short.
         formats = (
-            [None, *ENCODABLE, job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
+            [None, *QUANTIZERS, job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
         )
         others = [dataclasses.replace(base, kt_expert_weight_format=name) for name in formats]
         by_name = (

@@ -16,7 +16,7 @@ from torch import nn
 
 from accelerate_kt.cli.export.files import read_json, tensors_in
 from accelerate_kt.cli.export.source import Source
-from accelerate_kt.loading.files import Stored, Tensors, dequantized, first_unreadable
+from accelerate_kt.loading.files import StoredTensor, Tensors, dequantized, first_unreadable
 from accelerate_kt.loading.hub import CONFIG, config_in, folder_of, meta_models
 from accelerate_kt.loading.layout import Layout
 from accelerate_kt.quantization.registry import format_of
@@ -201,7 +201,7 @@ def _with_new_tensors(base: Base, before: Layout, after: Layout, source: Source)
         is_new = isinstance(value, nn.Parameter) and not after.keys_of(name) and name not in before.state
         if is_new or (key is not None and base.tensors[key].shape != value.shape):
             zeros = functools.partial(torch.zeros, value.shape, dtype=dtype)
-            tensors[key or name] = Stored(value.shape, dtype, zeros)
+            tensors[key or name] = StoredTensor(value.shape, dtype, zeros)
             uninitialized.add(name)
     if "vocab_size" in base.overrides:
         for part in config_sections(config):

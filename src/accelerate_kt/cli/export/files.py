@@ -20,7 +20,7 @@ from torch import Tensor
 
 from accelerate_kt.checkpoint import atomic, storage
 from accelerate_kt.checkpoint.storage import map_weights_file
-from accelerate_kt.loading.files import Stored, Tensors, open_shards
+from accelerate_kt.loading.files import StoredTensor, Tensors, open_shards
 from accelerate_kt.utils.paths import require_no_links
 from accelerate_kt.utils.weight_files import read_index
 
@@ -84,8 +84,8 @@ def some_of(names: Sequence[str]) -> str:
     return f"`{names[0]}`" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def _as_stored(tensor: Tensor) -> Stored:
-    return Stored(tensor.shape, tensor.dtype, lambda: tensor)
+def _as_stored(tensor: Tensor) -> StoredTensor:
+    return StoredTensor(tensor.shape, tensor.dtype, lambda: tensor)
 
 
 def _distributed_tensors(folder: Path) -> Tensors:
@@ -96,11 +96,11 @@ def _distributed_tensors(folder: Path) -> Tensors:
     def read(key: str) -> Tensor:
         values = {key: torch.empty(entries[key].size, dtype=entries[key].properties.dtype)}
         with _reading(folder), warnings.catch_warnings(action="ignore"):  # that there is no process group
-            dcp.load(values, storage_reader=reader, planner=storage.SafePlanner(), no_dist=True)
+            dcp.load(values, storage_reader=reader, planner=storage.FlatPlanner(), no_dist=True)
         return values[key]
 
     return {
-        key.removeprefix("model."): Stored(entry.size, entry.properties.dtype, functools.partial(read, key))
+        key.removeprefix("model."): StoredTensor(entry.size, entry.properties.dtype, functools.partial(read, key))
         for key, entry in entries.items()
         if isinstance(entry, dcp.TensorStorageMetadata)
     }

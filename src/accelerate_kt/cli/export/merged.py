@@ -19,7 +19,7 @@ from accelerate_kt.cli.export.base import COMPANIONS, Base, StoredModel, config_
 from accelerate_kt.cli.export.files import OTHER_BASE, read_json, write_json
 from accelerate_kt.cli.export.lora import Lora
 from accelerate_kt.cli.export.update import Update
-from accelerate_kt.loading.files import Stored, Tensors
+from accelerate_kt.loading.files import StoredTensor, Tensors
 from accelerate_kt.loading.layout import Layout, Part
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.weight_files import SAFE
@@ -39,7 +39,7 @@ _SETTINGS_KEPT_FROM_BASE = {
 class Change(NamedTuple):
     """What training did to one parameter: a new value, a LoRA to add, or both."""
 
-    weight: Stored | None
+    weight: StoredTensor | None
     lora: Lora | None
 
 

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.weights.lazy import LazyParameter
-from accelerate_kt.moe.weights.states import StorageFormat, format_name, upcast
+from accelerate_kt.moe.weights.states import upcast
 from accelerate_kt.moe.weights.storage import quantized_storage, storage_format
-from accelerate_kt.patches.instances.experts import LORA_MERGE
+from accelerate_kt.patches.instances import LORA_MERGE
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
+from accelerate_kt.quantization.registry import StorageFormat, format_name
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _TRIAL_WEIGHTS = 2**27  # enough groups for a streamer to use a buffer twice
@@ -42,9 +43,9 @@ class ExpertLayer(ABC):
     def __init__(self, name: str, module: nn.Module, num_experts: int) -> None:
         self.name, self.module, self.num_experts = name, module, num_experts
         self.ranks: ExpertParallelGroup | None = None  # set once the experts are sharded
-        self.is_settled = False  # whether `materialize` has given its weights their state before
-        self.form: StorageFormat | None = None  # that the user chose for frozen weights
-        self.keeps_published = False  # a quantized checkpoint's experts are then never dequantized to train
+        self.is_materialized = False  # whether `materialize` has given its weights their state before
+        self.requested_format: StorageFormat | None = None  # that the user chose for frozen weights
+        self.keeps_checkpoint_format = False  # a quantized checkpoint's experts are then never dequantized to train
         self.caches_activations = False  # under gradient checkpointing
         self.is_prepared = False  # whether `prepare` has seen it
         self.streamer: Streamer | None = None
@@ -74,7 +75,7 @@ class ExpertLayer(ABC):
         return [slot for slot in self.slots() if not slot.is_adapter and not slot.name.endswith("bias")]
 
     @property
-    def asked_type(self) -> torch.dtype:
+    def dtype(self) -> torch.dtype:
         """The dtype that the weights show to the model, however they are stored."""
         return self.matrix_slots()[0].parameter.dtype
 
@@ -88,17 +89,13 @@ class ExpertLayer(ABC):
         held = [slot.parameter for slot in self.matrix_slots() if slot.parameter.numel()]
         return {format_name(storage_format(p)) for p in held}
 
-    def widen(self, slot: Slot) -> None:
-        """Upcast or dequantize a weight for good, because it is about to change."""
-        upcast(slot.parameter)
-
     def upcast_before_merging(self, wrapper: nn.Module, slots: Iterable[Slot]) -> None:
         """Make a PEFT layer's `merge` upcast these weights first, or most of its update would be rounded away."""
         LORA_MERGE.install(wrapper, functools.partial(self._merge, wrapper, list(slots)))
 
     def _merge(self, wrapper: Any, slots: list[Slot], *args: Any, **kwargs: Any) -> Any:
         for slot in slots:
-            self.widen(slot)
+            upcast(slot.parameter)
         return type(wrapper).merge(wrapper, *args, **kwargs)
 
     def weight_for_pass(self, slot: Slot) -> Tensor:
@@ -106,11 +103,11 @@ class ExpertLayer(ABC):
         weight = getattr(slot.module, slot.name)
         if weight.requires_grad and torch.is_grad_enabled() and weight.is_leaf:
             if held := quantized_storage(weight):
-                raise self.untrainable(held.matrices.format)
-            self.widen(slot)
+                raise self.untrainable_error(held.matrices.format)
+            upcast(slot.parameter)
         return getattr(slot.module, slot.name)
 
-    def untrainable(self, storage: StorageFormat) -> ValueError:
+    def untrainable_error(self, storage: StorageFormat) -> ValueError:
         """Return the error for weights that have `requires_grad` in a quantized format."""
         return ValueError(
             f"The experts in `{self.name}` are stored as {format_name(storage)}, which cannot be trained, but they "

@@ -20,7 +20,7 @@ from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.parallel.dispatcher import Exchange, TokenDispatcher
 from accelerate_kt.moe.parallel.sharding import local
 from accelerate_kt.moe.weights.storage import local_weights
-from accelerate_kt.patches.instances.experts import GROUPED_CALL, GROUPED_FORWARD
+from accelerate_kt.patches.instances import GROUPED_CALL, GROUPED_FORWARD
 
 
 class GroupedExperts(ExpertLayer):

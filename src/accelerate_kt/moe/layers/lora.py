@@ -21,7 +21,7 @@ from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.parallel.dispatcher import Exchange
 from accelerate_kt.moe.parallel.sharding import local
 from accelerate_kt.moe.weights.storage import like_shard
-from accelerate_kt.patches.instances.experts import ACTIVATE_LORA, LORA_DELTA
+from accelerate_kt.patches.instances import ACTIVATE_LORA, LORA_DELTA
 
 if TYPE_CHECKING:
     from peft.tuners.lora import ParamWrapper

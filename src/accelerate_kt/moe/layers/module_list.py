@@ -23,7 +23,7 @@ from accelerate_kt.moe.ops.recompute import ActivationCache
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.parallel.dispatcher import Exchange, holds_float_tensor
 from accelerate_kt.moe.weights.storage import local_weights
-from accelerate_kt.patches.instances.experts import EXPERT_FORWARD, EXPERT_LINEAR_FORWARD
+from accelerate_kt.patches.instances import EXPERT_FORWARD, EXPERT_LINEAR_FORWARD
 from accelerate_kt.patching.checks import marker
 
 T = TypeVar("T")

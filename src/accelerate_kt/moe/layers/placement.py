@@ -10,7 +10,7 @@ from accelerate.hooks import AlignDevicesHook, CpuOffload, ModelHook, Sequential
 from torch import Tensor, nn
 
 from accelerate_kt.moe.layers.base import Slot
-from accelerate_kt.patches.instances.experts import HOST_APPLY
+from accelerate_kt.patches.instances import HOST_APPLY
 from accelerate_kt.patching.checks import marker
 
 

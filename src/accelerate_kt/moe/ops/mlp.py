@@ -173,7 +173,7 @@ class BackwardPass:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """Compute `silu(gate) * up` [rows, inner] from `gate_up` [rows, 2 * inner], in the fused kernel where it can."""
-    if not gate_up.requires_grad and bindings.takes_for_swiglu(gate_up):
+    if not gate_up.requires_grad and bindings.supports_swiglu(gate_up):
         return bindings.swiglu(gate_up)
     gate, up = gate_up.chunk(2, -1)
     return torch.nn.functional.silu(gate.contiguous()) * up
@@ -187,7 +187,7 @@ def activated(
     That function gives the gradients of `gate_up` and of `scales` [rows, 1]. Taking the routing weights' gradient here,
     before the down projection, means that the experts' outputs need not be kept.
     """
-    if activation is swiglu and bindings.takes_for_swiglu(gate_up):
+    if activation is swiglu and bindings.supports_swiglu(gate_up):
         return bindings.swiglu(gate_up), functools.partial(bindings.swiglu_backward, gate_up, scales)
     with torch.enable_grad():
         inner = activation(leaf := gate_up.detach().requires_grad_()).to(gate_up.dtype)

@@ -119,4 +119,6 @@ class _StagingBuffer:
 
 
 def _upcast(stack: Weights | None, dtype: torch.dtype) -> Tensor | None:
-    return stack.decoded(dtype) if isinstance(stack, QuantizedTensor) else stack if stack is None else stack.to(dtype)
+    return (
+        stack.dequantize(dtype) if isinstance(stack, QuantizedTensor) else stack if stack is None else stack.to(dtype)
+    )

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
-from accelerate_kt.patches.instances.weights import PARAMETER_CLASS, STORAGE_CLASS
+from accelerate_kt.patches.instances import PARAMETER_CLASS, STORAGE_CLASS
 
 if TYPE_CHECKING:
     from accelerate_kt.moe.weights.states import WeightStorage

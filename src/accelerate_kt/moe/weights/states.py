@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.moe.weights import lazy
-from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight, format_name, requested_format  # noqa: F401
 from accelerate_kt.utils.record import record_of
 from accelerate_kt.utils.write_tracking import aliases
 

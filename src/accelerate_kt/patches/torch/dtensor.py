@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from accelerate_kt.distributed.groups import MESH_NAMES
 from accelerate_kt.fsdp2.ddp_compat import is_data_parallel
-from accelerate_kt.patches.instances.sharding import DTENSOR_OP_HANDLERS
+from accelerate_kt.patches.instances import DTENSOR_OP_HANDLERS
 from accelerate_kt.patching.patch import Original, apply_module, around, rebuild
 
 Placements = Sequence[Placement] | None

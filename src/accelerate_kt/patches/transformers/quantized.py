@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from accelerate_kt.bnb.find import uncounted_weights
-from accelerate_kt.patches.instances.extras import QUANTIZER_STATE_DICT
+from accelerate_kt.patches.instances import QUANTIZER_STATE_DICT
 from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
 

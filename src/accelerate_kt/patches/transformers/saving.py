@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from accelerate_kt.bnb.find import is_quantized
 from accelerate_kt.checkpoint import manifest
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
-from accelerate_kt.patches.instances.checkpoint import UPLOAD_MODIFIED_FILES
+from accelerate_kt.patches.instances import UPLOAD_MODIFIED_FILES
 from accelerate_kt.patching.patch import Original, apply, around
 from accelerate_kt.utils.module_names import parameters_by_name
 
@@ -42,7 +42,7 @@ def _patch() -> None:
     until="Never.",
 )
 def save_pretrained(original: Original, self: "PreTrainedModel", *args: Any, **kwargs: Any) -> object:
-    from accelerate_kt.checkpoint.pretrained import needs_decoding, save_dequantized, saves_adapter
+    from accelerate_kt.checkpoint.pretrained import needs_dequantizing, save_dequantized, saves_adapter
 
     call = inspect.signature(original).bind(self, *args, **kwargs)
     given, save = call.arguments, original
@@ -52,7 +52,7 @@ def save_pretrained(original: Original, self: "PreTrainedModel", *args: Any, **k
         state = self.state_dict() if given.get("state_dict") is None else given["state_dict"]
         if (dtype := _master_dtype(self, state)) is not None:
             save = functools.partial(_save_as, dtype, original)
-        if not has_split_experts(self) and given.get("is_main_process", True) and needs_decoding(state):
+        if not has_split_experts(self) and given.get("is_main_process", True) and needs_dequantizing(state):
             return save_dequantized(self, save, call, state)
     is_whole_model = given.get("variant") is None and not saves_adapter(self)
     with manifest.amending(given["save_directory"], is_whole_model):

@@ -22,7 +22,7 @@ from accelerate_kt.checkpoint.pretrained import saves_adapter
 from accelerate_kt.moe.attach import host_slots
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.weights.storage import dequantized
-from accelerate_kt.patches.instances.checkpoint import (
+from accelerate_kt.patches.instances import (
     GET_OUTPUT_DIR,
     PUSH_FROM_CHECKPOINT,
     SAVE_OPTIMIZER_AND_SCHEDULER,

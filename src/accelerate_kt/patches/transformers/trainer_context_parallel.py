@@ -16,7 +16,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from accelerate_kt.context_parallel.context import split_buffers
 from accelerate_kt.context_parallel.models import core_of, is_from_transformers, parameters_of
 from accelerate_kt.context_parallel.split import IGNORED_LABEL, Buffer, Split, shifted
-from accelerate_kt.patches.instances.extras import CONTEXT_PARALLEL_GATHER, CONTEXT_PARALLEL_LABEL_SMOOTHER
+from accelerate_kt.patches.instances import CONTEXT_PARALLEL_GATHER, CONTEXT_PARALLEL_LABEL_SMOOTHER
 from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.utils.record import record_of, update_record

@@ -72,7 +72,7 @@ def _outside_tensors(optimizer: Optimizer, models: Sequence[nn.Module]) -> list[
     return [parameter for parameter in parameters_of(optimizer) if parameter not in known]
 
 
-def watch_optimizer(accelerator: Accelerator, optimizer: Optimizer) -> None:
+def guard_optimizer(accelerator: Accelerator, optimizer: Optimizer) -> None:
     """Check an optimizer in `prepare_optimizer`, and let it step over parameters on several meshes."""
     if marker(optimizer, "_is_accelerate_prepared"):
         return

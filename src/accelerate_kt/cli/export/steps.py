@@ -1,1 +1,0 @@
-from accelerate_kt.cli.export.command import export  # noqa: F401

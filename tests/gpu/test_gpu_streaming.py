@@ -9,8 +9,6 @@ import sys
 import pytest
 import torch
 from accelerate import Accelerator
-from test_autograd import gated
-from test_gemm import FORMS, random_stack
 
 import accelerate_kt
 from accelerate_kt.moe import calibration
@@ -19,6 +17,7 @@ from accelerate_kt.moe.ops.autograd import Options, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.streaming import Streamer
 from helpers.commands import ROOT, run
+from helpers.gemm import FORMATS, gated, random_stack
 from helpers.loading import rounded_to
 from helpers.models import build
 from helpers.training import (
@@ -34,10 +33,10 @@ from helpers.training import (
 GPU = torch.device("cuda", 0)
 
 
-def one_layer(form, streamer, seed=0):
+def one_layer(format, streamer, seed=0):
     random.seed(seed)
     torch.manual_seed(seed)
-    stacks = random_stack(form, 9, 64, 32), random_stack(form, 9, 32, 32)
+    stacks = random_stack(format, 9, 64, 32), random_stack(format, 9, 32, 32)
     up, down = (stack.mT if stack.shape[2] != 32 else stack for stack in stacks)
     up, down = (
         Projection(w, torch.randn(9, w.shape[1]), torch.randn(9, 2, 32), torch.randn(9, 2, w.shape[1]).mT)
@@ -65,11 +64,11 @@ def _small_groups(monkeypatch):
 
 @pytest.mark.usefixtures("_small_groups")
 @pytest.mark.parametrize("threshold", [0, 5, 100])
-@pytest.mark.parametrize("form", FORMS)
-def test_every_format_gives_what_the_cpu_does(form, threshold):
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_gives_what_the_cpu_does(format, threshold):
     streamer = Streamer(GPU, threshold)
     for seed in range(2):
-        assert_same(one_layer(form, streamer, seed), one_layer(form, None, seed))
+        assert_same(one_layer(format, streamer, seed), one_layer(format, None, seed))
     assert any(len(buffer._bytes) for buffer in streamer._buffers) == (threshold < 100)
 
 

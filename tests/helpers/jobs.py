@@ -8,6 +8,7 @@ import dataclasses
 import gc
 import os
 import random
+import sys
 from unittest import mock
 
 import torch
@@ -215,7 +216,7 @@ def _uses_kt():
 @contextlib.contextmanager
 def _scripted_sampling(rank):
     """Gives a row the same tokens on whichever rank generates it. Rank 0's rows end before the others' do."""
-    sample, seen = transformers.GenerationMixin._sample, []
+    sample, seen, grpo = transformers.GenerationMixin._sample, [], sys.modules.get("trl.trainer.grpo_trainer")
 
     def counting(*args, **kwargs):
         seen.clear()
@@ -231,6 +232,8 @@ def _scripted_sampling(rank):
     with (
         mock.patch.object(transformers.GenerationMixin, "_sample", counting),
         mock.patch("torch.multinomial", multinomial),
+        # GRPO shuffles each rank's rows into micro-batches, and the router's loss depends on which rows share one.
+        mock.patch.object(grpo, "shuffle_sequence_dict", lambda rows: rows) if grpo else contextlib.nullcontext(),
     ):
         yield
 

@@ -56,16 +56,18 @@ def load(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-def plain_model(checkpoint, narrowed_to=None):
+def plain_model(checkpoint, expert_format=None):
     """Load the reference model that was saved beside `checkpoint`. Call it with KT off."""
     model = load(checkpoint.with_name("plain"))
-    return rounded_to(model, narrowed_to)
+    return rounded_to(model, expert_format)
 
 
-def rounded_to(model, form):
-    for name, parameter in model.named_parameters() if form else ():
+def rounded_to(model, format):
+    for name, parameter in model.named_parameters() if format else ():
         if ".experts." in name and not name.endswith("bias") and "lora_" not in name:
-            narrow = QUANTIZERS[form].quantize(parameter.data).dequantize(torch.float32) if form in QUANTIZERS else None
+            narrow = (
+                QUANTIZERS[format].quantize(parameter.data).dequantize(torch.float32) if format in QUANTIZERS else None
+            )
             parameter.data = parameter.data.bfloat16().float() if narrow is None else narrow.contiguous()
     return model
 
@@ -77,15 +79,15 @@ def for_mode(model, kind, mode):
     return with_lora(model, kind) if mode == "lora" else model
 
 
-def launched(form=None):
+def launched(format=None):
     os.environ["ACCELERATE_USE_KT"] = "true"
     patch_loading_once_imported()  # as the start-up hook would have, had the variable been set then
-    if form:
-        os.environ["ACCELERATE_KT_EXPERT_WEIGHT_FORMAT"] = form
+    if format:
+        os.environ["ACCELERATE_KT_EXPERT_WEIGHT_FORMAT"] = format
 
 
-def load_and_prepare(checkpoint, kind, mode="lora", form=None, loader=load, **options) -> tuple[Accelerator, ...]:
-    launched(form)
+def load_and_prepare(checkpoint, kind, mode="lora", format=None, loader=load, **options) -> tuple[Accelerator, ...]:
+    launched(format)
     model = for_mode(loader(checkpoint), kind, mode)
     accelerator = make_accelerator(**options)
     return accelerator, *accelerator.prepare(model, make_optimizer(model))

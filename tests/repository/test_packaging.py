@@ -89,6 +89,11 @@ print(imported_early is accelerate.utils.fsdp_utils.save_fsdp_model, hasattr(imp
     ]
 
 
+def test_importing_accelerate_loads_neither_the_engine_nor_torchs_slow_modules():
+    heavy = {"accelerate_kt.moe.ops", "torch._dynamo", "torch.distributed.tensor", "transformers"}
+    assert run(sys.executable, "-c", f"import accelerate, sys; print({heavy} & set(sys.modules))").stdout == "set()\n"
+
+
 def test_nothing_is_patched_on_an_unsupported_release(tmp_path):
     upstream = Path(sys.modules["accelerate"].__file__).parent
     shutil.copytree(upstream, tmp_path / "accelerate")

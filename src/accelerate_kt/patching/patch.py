@@ -60,7 +60,11 @@ class InstancePatch:
     until: str = "Never."
 
     def install(self, instance: object, method: Any) -> None:
-        """Replace the method for the rest of the object's life."""
+        """Replace the method for the rest of the object's life. Raises if the object has no such method."""
+        if not hasattr(instance, self.name):
+            kind = type(instance)
+            owner = instance.__name__ if isinstance(instance, ModuleType) else f"{kind.__module__}.{kind.__name__}"
+            raise refusal("its patches", [f"{owner}.{self.name}"])
         if self.name == "__class__":
             instance.__class__ = method
         else:
@@ -141,7 +145,7 @@ def apply(patches: Iterable[Patch], *, aliases_in: str, feature: str = "its patc
         setattr(owner, name, staticmethod(new) if is_static else new)
         if isinstance(owner, ModuleType) and (owner, name) not in added:
             replaced[id(old)] = (old, new)  # holding `old` keeps its id from being reused
-    for module_name, module in list(sys.modules.items()):
+    for module_name, module in list(sys.modules.items()) if replaced else ():
         # Not `isinstance`, which believes proxies such as cffi's libraries, and wakes lazily loaded modules.
         if module_name.startswith(aliases_in) and issubclass(type(module), ModuleType):
             namespace = _NAMESPACE.__get__(module)

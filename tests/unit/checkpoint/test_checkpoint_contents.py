@@ -80,6 +80,7 @@ def with_whole_weights(accelerator, folder):
     return folder / "weights"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
     ("name", "mode"), [*((name, "frozen") for name in FORMATS), ("bf16", "lora"), ("int4", "lora")]

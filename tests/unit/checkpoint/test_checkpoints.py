@@ -29,6 +29,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("size", "fsdp"), [(1, None), (2, FULL), (2, SHARDED)], ids=str)
 @pytest.mark.parametrize("options", MODELS, ids=str)
 def test_resume_is_exact_and_fits_other_rank_counts(ranks, tmp_path, options, size, fsdp):
@@ -80,6 +81,7 @@ def pickled_names(folder):
     return {argument for data in pickles for _, argument, _ in pickletools.genops(data) if isinstance(argument, str)}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("size", "fsdp"), [(1, None), (2, FULL), (2, SHARDED)], ids=str)
 @pytest.mark.parametrize(("kind", "mode"), [("qwen", "full"), ("qwen", "lora"), ("listed", "lora")])
 def test_it_has_stock_names_no_frozen_experts_and_no_code_of_ours(ranks, tmp_path, kind, mode, size, fsdp):

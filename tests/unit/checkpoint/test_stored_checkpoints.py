@@ -13,7 +13,8 @@ from helpers.models import build
 from helpers.stored_checkpoints import KINDS, LAYOUTS, options_of, trainer_on
 from helpers.training import make_optimizer, train_plain
 
-FORMATS = ("without-manifest", "format-1")
+# The last is what that release wrote. "format-1" lacks the format's optional keys.
+FORMATS = ("without-manifest", "format-1", "0a3ab2d")
 
 
 def resume_trainer(base, folder, mode, fsdp):

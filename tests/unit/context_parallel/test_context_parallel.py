@@ -146,6 +146,7 @@ MIXERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_a_custom_model_that_mixes_tokens_unseen_is_refused(ranks, mixer, precision):

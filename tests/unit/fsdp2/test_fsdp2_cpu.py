@@ -26,6 +26,7 @@ from helpers.training import (
 DENSE = {"kind": "dense"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["dense", "stacked"])
 @pytest.mark.parametrize(
     "options",

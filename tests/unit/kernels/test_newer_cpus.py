@@ -1,13 +1,13 @@
 """The kernel's code for AVX-512, its BF16 extension and AMX, on whichever x86 CPU runs the tests."""
 
 import pytest
-import test_gemm
 import torch
-from test_autograd import by_definition, gated
 
 from accelerate_kt.kernels import build
 from accelerate_kt.moe.ops.autograd import run_experts
 from accelerate_kt.moe.ops.mlp import Projection, swiglu
+from helpers import gemm
+from helpers.gemm import by_definition, gated
 from helpers.newer_cpu import pretend
 
 pytestmark = pytest.mark.commands
@@ -24,25 +24,26 @@ def dtype(request, monkeypatch):
 
 def test_products(dtype):
     for seed in range(42):
-        test_gemm.check_products(seed, dtype)
+        gemm.check_products(seed, dtype)
 
 
 def test_swiglu(dtype):
-    test_gemm.check_swiglu(96, dtype)
+    gemm.check_swiglu(96, dtype)
 
 
 @pytest.mark.parametrize("format", ["int4", "mxfp4"])
 def test_four_bit_rows(format, dtype):
-    test_gemm.test_four_bit_rows_of_whole_blocks_dequantize_exactly(format, dtype)
+    gemm.check_four_bit_rows(format, dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("rows", "columns"), [(700, 7168), (40, 2**15)])
 def test_long_rows(rows, columns, dtype):
-    test_gemm.test_rows_too_long_to_take_many_at_once(rows, columns, dtype)
+    gemm.check_long_rows(rows, columns, dtype)
 
 
 def test_the_number_of_threads_changes_no_bit(dtype):
-    test_gemm.check_threads(dtype)
+    gemm.check_threads(dtype)
 
 
 def test_a_layer_with_adapters_forward_and_backward(dtype):
@@ -61,4 +62,4 @@ def test_a_layer_with_adapters_forward_and_backward(dtype):
 
     expected = evaluate(by_definition, gated, [tensor.double() for tensor in tensors])
     for ours, exact in zip(evaluate(run_experts, swiglu, tensors), expected, strict=True):
-        test_gemm.assert_near(ours.to(dtype), exact)
+        gemm.assert_near(ours.to(dtype), exact)

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from accelerate_kt.kernels import precision
 from accelerate_kt.moe.ops import autograd
@@ -16,11 +15,7 @@ from accelerate_kt.moe.ops.mlp import Projection, swiglu
 from accelerate_kt.moe.weights.storage import local_weights
 from accelerate_kt.utils import host_memory
 from accelerate_kt.utils.host_memory import recycled_on_host
-
-
-def gated(gate_up):
-    gate, value = gate_up.chunk(2, -1)
-    return F.silu(gate) * value
+from helpers.gemm import by_definition, gated
 
 
 def random_case(seed):
@@ -47,16 +42,6 @@ def random_case(seed):
     trainable[1] = True
     # Repeats within a token, and choices that this rank does not hold.
     return tensors, trainable, torch.randint(-1, experts + 1, (tokens, top))
-
-
-def by_definition(tokens, choices, weights, up, activation, down):
-    def project(inputs, p):
-        weight = p.weight if p.lora_a is None else p.weight + p.lora_b @ p.lora_a
-        return inputs @ weight.mT + (0 if p.bias is None else p.bias[:, None])
-
-    outputs = project(activation(project(tokens, up)), down)
-    share = (weights * (choices == torch.arange(len(up.weight))[:, None, None])).sum(-1, keepdim=True)
-    return (outputs * share).sum(0)
 
 
 def evaluate(function, case, stored, dtype):

@@ -125,6 +125,7 @@ def prepare_error(make_model):
     return str(caught.value)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
     ("make_model", "cause", "remedy"),

@@ -47,6 +47,7 @@ def logits(model):
     return model.eval()(input_ids=batch(0), labels=batch(0))["logits"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
     ("kind", "mode", "how"),

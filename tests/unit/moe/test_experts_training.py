@@ -22,6 +22,7 @@ KINDS = ["qwen", "granite", "gpt_oss", "stacked", "transposed", "listed"]
 MODES = ["frozen", "lora", "full"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", KINDS)
@@ -30,6 +31,7 @@ def test_matches_plain_pytorch(ranks, kind, mode, size):
     assert_matches(ranks(size).run(train, options), train_plain(build(**options)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["lora", "full"])
 @pytest.mark.parametrize("kind", ["stacked", "listed"])
 @pytest.mark.parametrize(
@@ -42,6 +44,7 @@ def test_three_ranks(ranks, kind, mode, layout):
     assert_matches(ranks(3).run(train, options), train_plain(build(**options)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
 @pytest.mark.parametrize(("kind", "mode"), [("qwen", "lora"), ("gpt_oss", "full"), ("listed", "lora")])
@@ -51,6 +54,7 @@ def test_gradient_checkpointing(ranks, kind, mode, checkpointing, size):
     assert_matches(records, train_plain(build(**options)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["granite", "listed"])
 @pytest.mark.parametrize(
     "options",
@@ -90,6 +94,7 @@ def test_optimizer_with_state_before_its_first_step(ranks, kind):
     assert_matches(ranks(2).run(train_with_adagrad, kind), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("mode", ["lora", "full"])
 @pytest.mark.parametrize("kind", ["granite", "listed"])

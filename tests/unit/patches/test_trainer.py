@@ -25,6 +25,7 @@ def check_against_plain_pytorch(folder, options, result):
     return expected
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("trl", [False, True], ids=["Trainer", "SFTTrainer"])
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("mode", ["lora", "full"])
@@ -49,6 +50,7 @@ def test_save_model_writes_a_sharded_model_with_kt_off(ranks, tmp_path, mode):
     check_against_plain_pytorch(tmp_path, options, ranks(2).run(fit, tmp_path, options, kt=False)[0])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("size", "state_dict_type"), [(1, ""), (2, "SHARDED_STATE_DICT"), (2, "FULL_STATE_DICT")])
 @pytest.mark.parametrize(
     ("options", "kt"),

@@ -3,8 +3,9 @@ import sys
 from types import ModuleType
 
 import pytest
+import torch
 
-from accelerate_kt.patching.patch import apply, around
+from accelerate_kt.patching.patch import InstancePatch, apply, around
 from accelerate_kt.patching.upstream import release
 
 
@@ -87,3 +88,16 @@ def test_two_patches_of_one_name_nest_and_reach_aliases(library):
 def test_a_forks_copy_of_accelerate_is_no_release(monkeypatch, version, expected):
     monkeypatch.setattr("accelerate.__version__", version)
     assert release() == expected
+
+
+def test_an_instance_patch_changes_one_object_and_can_end():
+    patch, first, second = InstancePatch("A layer", "forward", "A reason."), torch.nn.ReLU(), torch.nn.ReLU()
+    patch.install(first, lambda _: "lasting")
+    with patch.during(first, lambda _: "passing"), patch.during(second, lambda _: "passing"):
+        assert (first(0), second(0)) == ("passing", "passing")
+    assert (first(0), second(torch.tensor(-1))) == ("lasting", 0)
+
+
+def test_an_instance_patch_without_a_target_is_refused():
+    with pytest.raises(ImportError, match=r"with torch \d.* torch\.nn\.modules\.activation\.ReLU\.renamed"):
+        InstancePatch("A layer", "renamed", "A reason.").install(torch.nn.ReLU(), print)

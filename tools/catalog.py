@@ -23,6 +23,10 @@ INTRODUCTION = """\
 Every name that the fork changes or adds. Those in Accelerate are patched when it is imported, and those in other
 libraries only once a feature needs them. [Following upstream](contributing.md#following-upstream) says how they
 are kept current.
+
+The fork also registers ordinary hooks through torch's public interfaces, which replace nothing. Three apply to the
+whole process: one notices a new 4-bit layer, one brings the loss scale to the host before an optimizer's step, and a
+`torch.library` kernel gives a lazy weight real memory before it is assigned to another tensor's `.data`.
 """
 ON_INSTANCES = "These are replaced on single objects, or only while one call runs."
 

@@ -242,7 +242,12 @@ def load_state(
 ) -> None:
     is_readable = self.is_fsdp2 or self.distributed_type == utils.DistributedType.NO
     if self.state.kt_config is None and not (is_readable and manifest.is_in(input_dir)):
-        return original(self, input_dir, load_kwargs, **kwargs)
+        if self.distributed_type != utils.DistributedType.FSDP or (load_kwargs or {}).get("weights_only", True):
+            return original(self, input_dir, load_kwargs, **kwargs)
+        from accelerate_kt.checkpoint.fsdp import trusting_optimizers
+
+        with trusting_optimizers(sys.modules[Accelerator.__module__]):
+            return original(self, input_dir, load_kwargs, **kwargs)
     from accelerate_kt.checkpoint.state import load_state
 
     return load_state(self, functools.partial(original, self), input_dir, load_kwargs, **kwargs)

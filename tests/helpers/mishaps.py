@@ -19,7 +19,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, PartialState
+from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from torch.utils.data import DataLoader
 
 from accelerate_kt import KTransformersPlugin
@@ -378,19 +378,20 @@ def barrier_timeout():
     return barrier_ranks().group._get_backend(torch.device("cpu")).options._timeout
 
 
-def train_unwatched(accelerator):
+def train_unwatched(accelerator, timeout=dist.constants.default_pg_timeout):
     model = build("stacked")
     record = train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
     accelerator.save_state("state")
     assert not any(traces := traces_of_a_watchdog()), traces
-    assert barrier_timeout() == dist.constants.default_pg_timeout
+    assert barrier_timeout() == timeout
     torch.testing.assert_close(record.losses, train_plain(build("stacked")).losses)
 
 
 def switched_off_by_a_variable():
     os.environ["ACCELERATE_KT_WATCHDOG"] = "false"
     unpatched = os._exit, torch.autograd.backward
-    train_unwatched(Accelerator())
+    group = InitProcessGroupKwargs(backend="gloo", timeout=timedelta(hours=3))
+    train_unwatched(Accelerator(kwargs_handlers=[group]), group.timeout)
     assert (os._exit, torch.autograd.backward) == unpatched
 
 

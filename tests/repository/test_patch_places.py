@@ -12,9 +12,8 @@ from helpers.commands import ROOT
 PACKAGE = ROOT / "src" / "accelerate_kt"
 SOURCES = {file.relative_to(PACKAGE).as_posix(): file.read_text("utf-8") for file in PACKAGE.rglob("*.py")}
 DECLARED = {name: patch for name, patch in vars(instances).items() if isinstance(patch, InstancePatch)}
-METHODS = {patch.name for patch in DECLARED.values()} | {
-    name for owner in (torch.nn.Module, torch.optim.Optimizer) for name, value in vars(owner).items() if callable(value)
-}
+OF_TORCH = {name for name, value in (vars(torch.nn.Module) | vars(torch.optim.Optimizer)).items() if callable(value)}
+METHODS = {patch.name for patch in DECLARED.values()} | OF_TORCH - {"cpu"}  # which is also a launch argument
 
 
 def replaced_by_hand(source):
@@ -34,9 +33,8 @@ def replaced_by_hand(source):
 
 
 def test_no_method_is_replaced_by_hand():
-    # lazy.py swaps the class of its own parameters.
-    exempt = ("patching/patch.py", "moe/weights/lazy.py")
-    assert [(file, name) for file in SOURCES if file not in exempt for name in replaced_by_hand(SOURCES[file])] == []
+    found = [(file, name) for file, source in SOURCES.items() for name in replaced_by_hand(source)]
+    assert found == [("patching/patch.py", "__class__")]
 
 
 @pytest.mark.parametrize(

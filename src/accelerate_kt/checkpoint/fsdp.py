@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +25,7 @@ from accelerate_kt.kt_kernel.rank_local import is_rank_local
 from accelerate_kt.kt_kernel.wrappers import kernel_tensors, kernel_wrappers
 from accelerate_kt.moe.registry import has_split_experts
 from accelerate_kt.optim.parameters import parameters_of
-from accelerate_kt.patches.instances import NAMED_PARAMETERS, SAVE_FSDP_MODEL, SAVE_FSDP_OPTIMIZER
+from accelerate_kt.patches.instances import LOAD_FSDP_OPTIMIZER, NAMED_PARAMETERS, SAVE_FSDP_MODEL, SAVE_FSDP_OPTIMIZER
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import loses_adapter_shards
 from accelerate_kt.utils.weight_files import fsdp_files
@@ -48,6 +48,7 @@ class Call:
     adapter_only: bool = False
     use_dcp: bool = True
     excluded_parameter_names: Iterable[str] = ()
+    weights_only: bool = True
 
     @classmethod
     def of(cls, function: Original, args: Sequence[Any], kwargs: dict[str, Any], **extra: Any) -> "Call":
@@ -98,7 +99,7 @@ class Call:
         """Leave the call to upstream, but let no load run code from a sharded checkpoint."""
         if not self.is_fsdp2 and self.adapter_only and self.excluded_parameter_names:
             raise NotImplementedError("`excluded_parameter_names` needs FSDP2. Set `fsdp_version` to 2.")
-        with reading_safely(Ranks()):
+        with reading_safely(Ranks(), self.weights_only):
             return self.upstream()
 
 
@@ -119,6 +120,16 @@ def following(plans: Sequence[CheckpointPlan], caller: ModuleType) -> Iterator[N
 
     with SAVE_FSDP_MODEL.during(caller, save_planned_model), SAVE_FSDP_OPTIMIZER.during(caller, save_planned_optimizer):
         yield
+
+
+def trusting_optimizers(caller: ModuleType) -> AbstractContextManager[None]:
+    """Let the `load_fsdp_optimizer` that the module `caller` has imported unpickle any value, as the user has asked."""
+    upstream = inspect.unwrap(caller.load_fsdp_optimizer)
+
+    def load_trusted(*args: Any, **kwargs: Any) -> object:
+        return load_optimizer(Call.of(upstream, args, kwargs, weights_only=False))
+
+    return LOAD_FSDP_OPTIMIZER.during(caller, load_trusted)
 
 
 def save_model(call: Call, plan: CheckpointPlan | None = None) -> None:

@@ -309,11 +309,11 @@ class FlatPlanner(dcp.DefaultLoadPlanner):
 
 
 @contextmanager
-def reading_safely(ranks: Ranks | None) -> Iterator[None]:
+def reading_safely(ranks: Ranks | None, weights_only: bool = True) -> Iterator[None]:
     """Make upstream read sharded checkpoints with `SafeReader`. `ranks` read together, or None for this one alone."""
 
     def open_reader(folder: StrPath) -> SafeReader:
-        reader = SafeReader(folder)
+        reader = SafeReader(folder, weights_only)
         with ranks.failing_together() if ranks else nullcontext():
             if Path(folder, ".metadata").exists():
                 reader.read_metadata()  # now, since torch would take a refusal for a missing file

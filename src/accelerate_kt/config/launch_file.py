@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from accelerate.commands.config import config_args
 from accelerate.utils import ComputeEnvironment, DistributedType, DynamoBackend, PrecisionType, SageMakerDistributedType
+from accelerate.utils.constants import TORCH_DYNAMO_MODES
 
 from accelerate_kt.config import keys
 from accelerate_kt.config.values import BOOLEAN, NAMES, SECTION, Kind, either, one_of, suggestion, whole_number
@@ -37,10 +38,13 @@ _CONVERSIONS: dict[str, Kind[object]] = {
     "compute_environment": one_of(*(each.value for each in ComputeEnvironment)),
     "distributed_type": one_of(*{each.value: None for each in (*DistributedType, *SageMakerDistributedType)}),
     "dynamo_backend": one_of(*DynamoBackend.list()),
+    "dynamo_mode": one_of(*TORCH_DYNAMO_MODES, "max-autotune-no-cudagraphs"),
     "fsdp_transformer_layer_cls_to_wrap": NAMES,
     "gpu_ids": either(one_of("all"), NAMES),
     "mixed_precision": one_of(*PrecisionType.list()),
     "num_processes": either(whole_number(-1), one_of("auto", "cpu", "gpu")),
+    "parallelism_config_cp_backend": one_of("torch"),
+    "parallelism_config_sp_backend": one_of("deepspeed"),
     "parallelism_config_cp_comm_strategy": one_of("allgather", "alltoall"),
 }
 
@@ -120,7 +124,7 @@ class _SectionReader:
 def _is_left_blank(section: str, name: str, value: object) -> bool:
     """Whether a key has no value, and is better left out. In other sections, naming a key has a meaning of its own."""
     is_meant = (name, value) in (("gpu_ids", ""), ("num_processes", None))  # no GPUs; as many as MPI starts
-    is_blank = value is None or (value == "" and name in _CONVERSIONS)
+    is_blank = value is None or (value == "" and (section != _TOP or name in _CONVERSIONS))
     return is_blank and not is_meant and section in (_TOP, "fsdp_config", "parallelism_config")
 
 

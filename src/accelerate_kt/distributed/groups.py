@@ -23,7 +23,21 @@ MESH_NAMES = ("kt_experts",)  # of the mesh over which experts are sharded
 def new_gloo_group() -> "dist.ProcessGroup":
     """Make a gloo group of all ranks. Under the watchdog it waits a day for a slow one. Collective."""
     activate("torch.gloo")
-    return dist.new_group(backend="gloo", timeout=LONG_TIMEOUT if wants_watchdog() else None)
+    return dist.new_group(backend="gloo", timeout=group_timeout(wants_watchdog()))
+
+
+def group_timeout(has_watchdog: bool) -> timedelta:
+    """Return the timeout of our own groups. Without the watchdog it is the job's, or gloo's default if longer."""
+    if has_watchdog:
+        return LONG_TIMEOUT
+    return max(dist.constants.default_pg_timeout, job_timeout(PartialState._shared_state.get("device")) or timedelta())
+
+
+def job_timeout(device: torch.device | None) -> timedelta | None:
+    """Return the timeout of the job's own process group, or None if torch cannot tell it for this device."""
+    if device is None or device.type not in ("cpu", "cuda") or (world := dist.group.WORLD) is None:
+        return None
+    return world._get_backend(device).options._timeout
 
 
 class Ranks:

@@ -134,6 +134,11 @@ GET_STATE_DICT = InstancePatch(
     "get_state_dict",
     "`save_state` marks the entries that its plan leaves out. `save_model` writes a few layers at a time.",
 )
+LOAD_FSDP_OPTIMIZER = InstancePatch(
+    "`accelerate.accelerator`, during `load_state` with `weights_only=False`",
+    "load_fsdp_optimizer",
+    "Upstream does not pass `load_kwargs` on to it.",
+)
 LOAD_CUSTOM_STATE = InstancePatch(
     "`accelerate.accelerator`, during `load_state`", "load_custom_state", "It runs whatever code the pickle holds."
 )

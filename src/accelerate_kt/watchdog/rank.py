@@ -70,7 +70,7 @@ def start_watchdog() -> "Watchdog | None":
         _require_same_switch(is_wanted)
         _watchdog, _ranks_have_met = Watchdog(barrier_ranks()) if is_wanted else None, True
         meet_neighbors(barrier_ranks())
-    set_barrier_timeout(is_long=is_wanted)
+    set_barrier_timeout(is_wanted)
     return _watchdog
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from accelerate_kt.config.choice import wants_watchdog
+from accelerate_kt.distributed.groups import group_timeout
 from accelerate_kt.watchdog.rank import current_watchdog
 
 TIMEOUT = timedelta(seconds=60)
@@ -31,7 +32,7 @@ def require_all_ranks(action: str) -> None:
 def _wait_for(store: dist.Store, keys: list[str], action: str) -> None:
     """Poll for the keys. Under the watchdog, time counts only while the other ranks are stuck, so they may be slow."""
     watchdog, start = current_watchdog(), time.monotonic()
-    limit = (TIMEOUT if wants_watchdog() else dist.constants.default_pg_timeout).total_seconds()
+    limit = (TIMEOUT if wants_watchdog() else group_timeout(False)).total_seconds()
     limit = min(limit, watchdog.timeout) if watchdog else limit
     while not store.check(keys):
         waited = time.monotonic() - start

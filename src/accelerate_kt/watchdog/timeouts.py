@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from accelerate_kt.distributed.groups import LONG_TIMEOUT, Ranks, new_gloo_group
+from accelerate_kt.distributed.groups import LONG_TIMEOUT, Ranks, group_timeout, job_timeout, new_gloo_group
 
 
 def barrier_ranks() -> Ranks:
@@ -20,19 +20,17 @@ def _barrier_ranks_of(world: "dist.ProcessGroup") -> Ranks:
     return Ranks(new_gloo_group())
 
 
-def set_barrier_timeout(is_long: bool) -> None:
-    """Give that group the long timeout, or torch's default."""
-    timeout = LONG_TIMEOUT if is_long else dist.constants.default_pg_timeout
-    dist.distributed_c10d._set_pg_timeout(timeout, barrier_ranks().group)
+def set_barrier_timeout(has_watchdog: bool) -> None:
+    """Give that group the timeout that suits a job with the watchdog, or one without."""
+    dist.distributed_c10d._set_pg_timeout(group_timeout(has_watchdog), barrier_ranks().group)
 
 
 @contextmanager
 def without_timeout(device: torch.device) -> Iterator[None]:
     """Lift the timeout of the job's default process group, which torch can do for gloo and NCCL."""
-    if device.type not in ("cpu", "cuda") or (world := dist.group.WORLD) is None:
+    if (timeout := job_timeout(device)) is None:
         yield
         return
-    timeout = world._get_backend(device).options._timeout
     dist.distributed_c10d._set_pg_timeout(max(timeout, LONG_TIMEOUT))
     try:
         yield

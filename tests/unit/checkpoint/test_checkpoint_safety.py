@@ -211,6 +211,25 @@ def test_with_kt_off_a_sharded_checkpoint_runs_no_code(ranks, tmp_path, where):
     assert not (tmp_path / "ran").exists()
 
 
+class Note(str):
+    """Harmless, but not among the types that a safe load allows."""
+
+
+def load_trusted_with_kt_off(folder):
+    accelerator, _, optimizer = dense_job_with_kt_off()
+    optimizer.param_groups[0]["note"] = Note("saved")
+    accelerator.save_state(folder)
+    optimizer.param_groups[0]["note"] = ""
+    with pytest.raises(ValueError, match="could run code"):
+        accelerator.load_state(folder)
+    accelerator.load_state(folder, load_kwargs={"weights_only": False})
+    return str(optimizer.param_groups[0]["note"])
+
+
+def test_with_kt_off_a_trusted_sharded_checkpoint_may_hold_any_value(ranks, tmp_path):
+    assert ranks(2).run(load_trusted_with_kt_off, tmp_path) == ["saved", "saved"]
+
+
 def save_as_fsdp1_does(folder):
     """FSDP1 cannot run on CPU, but its `ShardedTensor` can."""
     rank = int(os.environ["RANK"])

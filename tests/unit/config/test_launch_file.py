@@ -26,8 +26,12 @@ CLEAN = yaml.safe_load((ROOT / "tests" / "data" / "legacy_kt_config.yaml").read_
     "debug": False,
     "gpu_ids": "all",
     "main_process_port": 29711,
-    "parallelism_config": {"parallelism_config_cp_size": 2, "parallelism_config_cp_comm_strategy": "alltoall"},
-    "dynamo_config": {"dynamo_backend": "no", "dynamo_use_fullgraph": True},
+    "parallelism_config": {
+        "parallelism_config_cp_size": 2,
+        "parallelism_config_cp_comm_strategy": "alltoall",
+        "parallelism_config_cp_backend": "torch",
+    },
+    "dynamo_config": {"dynamo_backend": "no", "dynamo_use_fullgraph": True, "dynamo_mode": "max-autotune"},
 }
 FREE_TEXT = ("main_training_function", "rdzv_backend", "kt_backend")
 PLAIN = "distributed_type: 'NO'\n"
@@ -107,6 +111,7 @@ def test_json(job, name, indent):
         (FSDP2 + "  fsdp_min_num_params: 1e6", FSDP2 + "  fsdp_min_num_params: 1000000"),
         (FSDP2 + "  offload_params: 'Yes'", FSDP2 + "  fsdp_offload_params: true"),
         (FSDP2 + "  fsdp_offload_params:", FSDP2),
+        (FSDP2 + "  fsdp_offload_params: ''\n  fsdp_auto_wrap_policy: ''", FSDP2),
         (FSDP2 + "  fsdp_state_dict_type: 3", FSDP2 + "  fsdp_state_dict_type: SHARDED_STATE_DICT"),
         (FSDP2 + "  fsdp_sync_module_states: 'false'", FSDP2 + "  fsdp_sync_module_states: false"),
         (FSDP2 + "  transformer_layer_cls_to_wrap: [A, B]", FSDP2 + "  transformer_layer_cls_to_wrap: A,B"),

@@ -1,4 +1,4 @@
-"""The start-up files, the modules and command outside the package, and the private name of the patch series."""
+"""The startup files, the modules and command outside the package, and the private name of the patch series."""
 
 from pathlib import Path
 

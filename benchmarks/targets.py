@@ -14,14 +14,14 @@ import torch
 
 import accelerate_kt_doctor
 from accelerate_kt.cli.estimate.memory import Job
-from accelerate_kt.kernels.precision import compute_type
+from accelerate_kt.kernels.precision import compute_dtype
 from random_models import OLMOE, save_random
 from report import Result, plot, record
 from training import Run, fastest_stock, measure
 
 HERE = Path(__file__).parent
 KT_KERNEL = HERE.parent / ".venv-downstream" / "bin" / "python"
-HAS_BF16 = compute_type(torch.bfloat16) == torch.bfloat16
+HAS_BF16 = compute_dtype(torch.bfloat16) == torch.bfloat16
 DTYPES = ["fp32", *["bf16"] * HAS_BF16]
 
 

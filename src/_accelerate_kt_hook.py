@@ -1,6 +1,6 @@
 """Applies accelerate-kt's patches when Accelerate is imported.
 
-Every Python process runs this at start-up, so it imports nothing that is not loaded already. It also decides whether
+Every Python process runs this at startup, so it imports nothing that is not loaded already. It also decides whether
 the release is supported, because `accelerate_kt` itself may not import on any other.
 """
 

@@ -186,9 +186,9 @@ def problems(installed: Installation, facts: Facts) -> list[Finding]:
         command = _pip("install", "--force-reinstall", f"torch=={(installed.version('torch') or '').split('+')[0]}")
         return [Finding(f"`import torch` fails: {facts['torch_error']}", (command,))]
     if facts.get("hook") is False and sys.flags.no_site:
-        return [Finding("The start-up hook does not run under `python -S`. Call `accelerate_kt.install()` first.")]
+        return [Finding("The startup hook does not run under `python -S`. Call `accelerate_kt.install()` first.")]
     if facts.get("hook") is False:
-        text = "The start-up hook did not run, so Accelerate is stock. Python runs no hook for a package on PYTHONPATH."
+        text = "The startup hook did not run, so Accelerate is stock. Python runs no hook for a package on PYTHONPATH."
         return [Finding(text, (installed.install_ours(),))]
     reason = facts.get("accelerate_error", "it is not patched")
     commands = (installed.install_upstream(), installed.install_ours())
@@ -230,7 +230,7 @@ def _installation_problems(installed: Installation, facts: Facts) -> Iterator[Fi
     if installed.ours is None:
         yield Finding("accelerate-kt is not installed.", (installed.install_ours(),))
     elif not facts.get("active") and (damaged := damaged_files(installed.ours)):
-        what = "start-up hook" if damaged[0].endswith(".pth") else "file"
+        what = "startup hook" if damaged[0].endswith(".pth") else "file"
         yield Finding(f"accelerate-kt's {what} {damaged[0]} is missing or changed.", (installed.install_ours(),))
 
 
@@ -273,7 +273,7 @@ def probe() -> None:
         tell(devices=_devices(torch), kernels=torch.backends.cpu.get_cpu_capability())
         compute = runpy.run_path(str(HERE / "accelerate_kt" / "kernels" / "precision.py"))  # the engine's own rule
         types = {
-            str(each): str(compute["compute_type"](each)) for each in (torch.bfloat16, torch.float16, torch.float32)
+            str(each): str(compute["compute_dtype"](each)) for each in (torch.bfloat16, torch.float16, torch.float32)
         }
         limits = runpy.run_path(str(HERE / "accelerate_kt" / "utils" / "limits.py"))
         tell(compute=types, threads=limits["default_threads"](), memory=limits["host_memory"]())

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from accelerate_kt.patches import instances
-from accelerate_kt.patching.patch import InstancePatch
+from accelerate_kt.patching.patch import GlobalHook, InstancePatch
 from accelerate_kt.patching.requirements import RECORD as RELIED_ON
 from tools.releases import ROOT
 from tools.survey import Survey, survey
@@ -22,13 +22,10 @@ INTRODUCTION = """\
 
 Every name that the fork changes or adds. Those in Accelerate are patched when it is imported, and those in other
 libraries only once a feature needs them. [Following upstream](contributing.md#following-upstream) says how they
-are kept current.
-
-The fork also registers ordinary hooks through torch's public interfaces, which replace nothing. Three apply to the
-whole process: one notices a new 4-bit layer, one brings the loss scale to the host before an optimizer's step, and a
-`torch.library` kernel gives a lazy weight real memory before it is assigned to another tensor's `.data`.
+are kept current. On an unsupported release of Accelerate, only `Accelerator.__init__` is wrapped, to say so.
 """
 ON_INSTANCES = "These are replaced on single objects, or only while one call runs."
+HOOKS = "These hooks are registered with torch for the whole process."
 
 
 def recorded() -> dict[str, str]:
@@ -69,6 +66,8 @@ def _page(found: Survey) -> str:
     for each in vars(instances).values():
         if isinstance(each, InstancePatch):
             lines.append(f"| {each.owner} | `{each.name}` | {each.why} | {each.until} |")
+    lines += ["", HOOKS, "", "| Called | Why |", "|---|---|"]
+    lines += [f"| {each.when} | {each.why} |" for each in vars(instances).values() if isinstance(each, GlobalHook)]
     lines += ["", "## Names that features rely on", "", "| Feature | In | Names |", "|---|---|---|"]
     for feature, entries in RELIED_ON.items():
         for entry in entries:

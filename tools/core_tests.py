@@ -17,7 +17,7 @@ CORE = [
     "tests/unit/distributed/test_unwrap.py",
     "tests/unit/fsdp2/test_fsdp2_cpu.py",
     "tests/unit/kt_kernel/test_contract.py",
-    "tests/unit/moe/test_experts_usage.py",
+    "tests/unit/prepare/test_experts_usage.py",
 ]
 # What CI runs on the oldest release: the parts whose code differs between releases.
 QUICK = [
@@ -25,7 +25,7 @@ QUICK = [
     "tests/unit/config/test_launch_file.py",
     "tests/unit/fsdp2/test_fsdp2_cpu.py",
     "tests/unit/kt_kernel/test_contract.py",
-    "tests/unit/moe/test_experts_usage.py::test_other_ways_to_clip",
+    "tests/unit/prepare/test_experts_usage.py::test_other_ways_to_clip",
 ]
 EVERYTHING = ["tests/unit", "tests/end_to_end"]
 

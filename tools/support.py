@@ -12,7 +12,7 @@ Minors = tuple[tuple[int, ...], ...]
 
 
 def supported(root: Path = ROOT) -> Minors:
-    """Read the supported minor releases from the start-up hook, oldest first."""
+    """Read the supported minor releases from the startup hook, oldest first."""
     return ast.literal_eval(re.findall(r"(?m)^SUPPORTED = (\(.*\))", (root / HOOK).read_text("utf-8"))[0])
 
 

@@ -30,7 +30,7 @@ class Surveyed(NamedTuple):
 
     @property
     def is_fix(self) -> bool:
-        """Whether it mends something that its library may mend too."""
+        """Whether it fixes something that its library may fix too."""
         return not self.until.startswith("Never")
 
     @property

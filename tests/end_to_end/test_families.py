@@ -16,7 +16,7 @@ SPREAD = {
 
 
 def test_the_docs_list_every_family_once():
-    lists = [documented(heading) for heading in ("Match", "Refused")]
+    lists = [documented(heading) for heading in ("Supported families", "Unsupported families")]
     assert sorted(family for listed in lists for family in listed) == sorted(FAMILIES)
     assert set(filter(is_on_common_interface, FAMILIES)) <= lists[0]
 
@@ -28,7 +28,9 @@ def test_matches(ranks, tmp_path, family, mode, size):
     assert_family_matches(ranks(size), tmp_path, family, mode, "cpu")
 
 
-@pytest.mark.parametrize("family", sorted(documented("Refused") if WHOLE_SWEEP else documented("Refused") & SPREAD))
+@pytest.mark.parametrize(
+    "family", sorted(documented("Unsupported families") if WHOLE_SWEEP else documented("Unsupported families") & SPREAD)
+)
 def test_refused_by_name(family):
     model = tiny_model(family)
     with pytest.raises(ValueError, match=f"no routed experts were found in {type(model).__name__}"):

@@ -27,7 +27,7 @@ from helpers.training import (
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode"), [("qwen", "lora"), ("stacked", "full"), ("stacked", "frozen"), ("listed", "lora")]
+    ("kind", "mode"), [("qwen", "lora"), ("grouped", "full"), ("grouped", "frozen"), ("module_list", "lora")]
 )
 def test_trains_with_the_rest_on_the_gpu(kind, mode):
     accelerator = make_accelerator(cpu=False)

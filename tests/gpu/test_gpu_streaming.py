@@ -46,9 +46,9 @@ def one_layer(format, streamer, seed=0):
     tokens, weights, upstream = (
         t.to(place) for t in (torch.randn(20, 32) / 30, torch.rand(20, 2), torch.randn(20, 32))
     )
-    choices = (torch.rand(20, 2) ** 2 * 8).long()  # some experts are busy, and the last is idle
+    topk_ids = (torch.rand(20, 2) ** 2 * 8).long()  # some experts are busy, and the last is idle
     leaves = [t.requires_grad_() for t in (tokens, weights, *up, *down) if getattr(t, "dtype", None) == torch.float32]
-    result = run_experts(tokens, choices, weights, up, gated, down, Options(streamer))
+    result = run_experts(tokens, topk_ids, weights, up, gated, down, Options(streamer))
     return [tensor.cpu() for tensor in (result, *torch.autograd.grad(result, leaves, upstream))]
 
 
@@ -76,10 +76,10 @@ def test_buffers_do_not_grow_with_the_number_of_experts(monkeypatch):
     monkeypatch.setattr(schedule, "STREAMED_WEIGHTS", 2 * 3 * 32 * 32)
     sizes = []
     for experts in (8, 80):
-        streamer, choices = Streamer(GPU), torch.arange(experts)[:, None]
+        streamer, topk_ids = Streamer(GPU), torch.arange(experts)[:, None]
         up, down = Projection(torch.randn(experts, 64, 32)), Projection(torch.randn(experts, 32, 32))
         tokens, weights = torch.randn(experts, 32, device=GPU), torch.ones(experts, 1, device=GPU)
-        run_experts(tokens, choices, weights, up, gated, down, Options(streamer))
+        run_experts(tokens, topk_ids, weights, up, gated, down, Options(streamer))
         sizes.append([(len(each._bytes), sum(t.nbytes for t in each.uploads)) for each in streamer._buffers])
     assert sizes[0] == sizes[1]
     assert len(sizes[0]) == streaming.IN_FLIGHT
@@ -117,14 +117,14 @@ def train(options, settings):
     ("size", "options", "settings"),
     [
         (1, {"kind": "gpt_oss", "mode": "full", "checkpointing": "reentrant"}, {"expert_device": "auto"}),
-        (1, {"kind": "listed", "mode": "full", "checkpointing": "non-reentrant"}, {"expert_device": "gpu"}),
+        (1, {"kind": "module_list", "mode": "full", "checkpointing": "non-reentrant"}, {"expert_device": "gpu"}),
         (
             1,
-            {"kind": "listed", "mode": "lora"},
+            {"kind": "module_list", "mode": "lora"},
             {"expert_device": "auto", "stream_threshold": 30, "expert_weight_format": "int4"},
         ),
         (2, {"kind": "qwen", "mode": "lora"}, {"expert_device": "gpu", "expert_weight_format": "int8"}),
-        (2, {"kind": "listed", "mode": "lora"}, {"expert_device": "auto", "stream_threshold": 15}),
+        (2, {"kind": "module_list", "mode": "lora"}, {"expert_device": "auto", "stream_threshold": 15}),
         (
             2,
             {"kind": "granite", "mode": "full", "checkpointing": "non-reentrant"},
@@ -139,7 +139,7 @@ def test_trains_as_on_the_cpu(ranks, size, options, settings):
         assert set(map(frozenset, groups)) == {frozenset([True])}  # tokens travel on the device's group
 
 
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_a_device_that_computes_otherwise_stops_the_job(monkeypatch, kind):
     monkeypatch.setattr(streaming, "_upcast", lambda stack, dtype: stack if stack is None else stack.roll(1, 1))
     with pytest.raises(RuntimeError, match=r"% from the CPU's.*`kt_expert_device` to cpu"):
@@ -171,7 +171,7 @@ def test_a_checkpoint_keeps_a_measured_threshold(monkeypatch, tmp_path, announce
 
 def test_a_streamed_model_can_be_copied():
     set_variables(expert_device="gpu")
-    model, ids = make_accelerator(cpu=False).prepare(build("stacked", experts=2)), batch(0).to(GPU)
+    model, ids = make_accelerator(cpu=False).prepare(build("grouped", experts=2)), batch(0).to(GPU)
     losses = [each(input_ids=ids, labels=ids)["loss"].item() for each in (model, copy.deepcopy(model))]
     assert losses[0] == losses[1]
 

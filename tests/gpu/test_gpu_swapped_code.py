@@ -44,7 +44,7 @@ def assert_trains_as(expected, model, accelerator=None, after_prepare=lambda mod
 def fused_calls(monkeypatch):
     """The engine asks this only for the fused SwiGLU."""
     calls, takes = [], bindings.supports_swiglu
-    monkeypatch.setattr(bindings, "supports_swiglu", lambda raised: calls.append(len(raised)) or takes(raised))
+    monkeypatch.setattr(bindings, "supports_swiglu", lambda gate_up: calls.append(len(gate_up)) or takes(gate_up))
     return calls
 
 
@@ -122,7 +122,7 @@ def swap(kind, model):
 @pytest.mark.parametrize("is_late", [False, True], ids=["before_prepare", "after_prepare"])
 @pytest.mark.parametrize("kind", ["activation", "fused", "liger", "mlp"])
 def test_code_that_is_swapped_into_a_model(kind, is_late):
-    options = {"kind": "listed" if kind == "mlp" else "qwen", "mode": "lora", "checkpointing": "non-reentrant"}
+    options = {"kind": "module_list" if kind == "mlp" else "qwen", "mode": "lora", "checkpointing": "non-reentrant"}
     model, change = build(**options), functools.partial(swap, kind)
     if is_late:
         assert_trains_as(build(**options), model, after_prepare=change)
@@ -142,18 +142,18 @@ def test_a_replacement_that_computes_something_else_is_refused(is_late):
         model(batch(0).cuda()) if is_late else accelerator.prepare(model)
 
 
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_a_wrapper_around_the_engine_is_kept(kind):
     def doubled(model):
         for experts in experts_of(model):
-            for module in experts if kind == "listed" else [experts]:
+            for module in experts if kind == "module_list" else [experts]:
                 module.forward = functools.partial(lambda inner, *args: 2 * inner(*args), module.forward)
         return model
 
     assert_trains_as(doubled(build(kind, "full")), build(kind, "full"), after_prepare=doubled)
 
 
-@pytest.mark.parametrize("kind", ["granite", "listed"])
+@pytest.mark.parametrize("kind", ["granite", "module_list"])
 @pytest.mark.parametrize("offload", ["cpu", "disk", "layer"])
 def test_offload_hooks_are_undone(tmp_path, kind, offload):
     model, gpu = build(kind), torch.device("cuda", 0)
@@ -167,7 +167,7 @@ def test_offload_hooks_are_undone(tmp_path, kind, offload):
     assert_trains_as(build(kind), model, accelerator)
 
 
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_offloading_a_prepared_model_leaves_the_experts_on_the_engine(kind):
     # Without LoRA on the router, which PEFT cannot offload.
     options = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if kind == "qwen" else {}
@@ -184,13 +184,13 @@ def test_offloading_a_prepared_model_leaves_the_experts_on_the_engine(kind):
 @pytest.mark.parametrize("has_lora", [False, True])
 def test_experts_that_are_bare_linear_layers(has_lora):
     def bare(accelerator=None):
-        model = build("listed")
+        model = build("module_list")
         for block in filter(lambda module: isinstance(module, Block), list(model.modules())):
             block.experts = nn.ModuleList(nn.Linear(16, 16) for _ in block.experts)
         if accelerator is not None:
             accelerator.prepare_model(model)  # adapters then replace experts that the engine has taken over
         torch.manual_seed(1)
-        return with_lora(model, "listed", target_modules=r".*\.experts\.\d+") if has_lora else model
+        return with_lora(model, "module_list", target_modules=r".*\.experts\.\d+") if has_lora else model
 
     accelerator = make_accelerator(cpu=False)
     assert_trains_as(bare(), bare(accelerator), accelerator)

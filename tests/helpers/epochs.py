@@ -54,7 +54,7 @@ def train_epochs(folder, data, save_at, resume_at=None, break_at=None):
     settings = DataLoaderConfiguration(
         use_seedable_sampler=data in ("seedable", "stateful"), use_stateful_dataloader=data == "stateful"
     )
-    accelerator, model = make_accelerator(dataloader_config=settings), build("stacked", experts=2)
+    accelerator, model = make_accelerator(dataloader_config=settings), build("grouped", experts=2)
     model.embed.register_forward_hook(lambda module, args, output: torch.dropout(output, 0.3, True))
     set_seed(1, device_specific=True)
     rows, optimizer = batch(0), make_optimizer(model)
@@ -89,7 +89,7 @@ def save_straight_after_resuming(folder, seen):
 
     def job():
         settings = DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True)
-        accelerator, *_ = start({"kind": "stacked"}, FULL, dataloader_config=settings)
+        accelerator, *_ = start({"kind": "grouped"}, FULL, dataloader_config=settings)
         return accelerator, accelerator.prepare(DataLoader(range(12), 4 // accelerator.num_processes, shuffle=True))
 
     def epochs(loader):

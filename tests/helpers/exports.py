@@ -124,5 +124,5 @@ class ExpertList(nn.ModuleList):
 def with_module_list_experts(model):
     for layer in model.model.layers:
         layer.mlp.experts = ExpertList(layer.mlp.experts)
-    model.config.model_type = "remote_moe"  # or PEFT would take the experts for stacked ones
+    model.config.model_type = "remote_moe"  # or PEFT would take the experts for grouped ones
     return model

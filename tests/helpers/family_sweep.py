@@ -24,7 +24,7 @@ def documented(heading):
 
 def cases(part):
     """Pairs of a family and a number of ranks: `part` on one rank, or every family on one and two."""
-    families = sorted(documented("Match") if WHOLE_SWEEP else documented("Match") & part)
+    families = sorted(documented("Supported families") if WHOLE_SWEEP else documented("Supported families") & part)
     return [(f, size) for f in families for size in ((1, 2) if WHOLE_SWEEP and f not in NO_FSDP2 else (1,))]
 
 

@@ -122,11 +122,11 @@ def gated(gate_up):
     return F.silu(gate) * value
 
 
-def by_definition(tokens, choices, weights, up, activation, down):
+def by_definition(tokens, topk_ids, weights, up, activation, down):
     def project(inputs, p):
         weight = p.weight if p.lora_a is None else p.weight + p.lora_b @ p.lora_a
         return inputs @ weight.mT + (0 if p.bias is None else p.bias[:, None])
 
     outputs = project(activation(project(tokens, up)), down)
-    share = (weights * (choices == torch.arange(len(up.weight))[:, None, None])).sum(-1, keepdim=True)
+    share = (weights * (topk_ids == torch.arange(len(up.weight))[:, None, None])).sum(-1, keepdim=True)
     return (outputs * share).sum(0)

@@ -81,7 +81,7 @@ def for_mode(model, kind, mode):
 
 def launched(format=None):
     os.environ["ACCELERATE_USE_KT"] = "true"
-    patch_loading_once_imported()  # as the start-up hook would have, had the variable been set then
+    patch_loading_once_imported()  # as the startup hook would have, had the variable been set then
     if format:
         os.environ["ACCELERATE_KT_EXPERT_WEIGHT_FORMAT"] = format
 

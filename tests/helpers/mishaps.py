@@ -37,7 +37,7 @@ class Rank:
     """After one good step."""
 
     def __init__(self, **model):
-        self.accelerator, self.model, self.optimizer = prepared({"kind": "stacked"} | model)
+        self.accelerator, self.model, self.optimizer = prepared({"kind": "grouped"} | model)
         self.number = self.accelerator.process_index
         self.step()
         self.accelerator.wait_for_everyone()
@@ -145,8 +145,8 @@ def out_of_memory():
 
     rank = Rank()
     tokens = torch.ones(1, 16).expand(2**22, 16)
-    choices = torch.zeros(1, 2, dtype=torch.long).expand(len(tokens), 2)
-    rank.before_experts(1, lambda args: limit(args) or (tokens, choices, tokens[:, :2]))
+    topk_ids = torch.zeros(1, 2, dtype=torch.long).expand(len(tokens), 2)
+    rank.before_experts(1, lambda args: limit(args) or (tokens, topk_ids, tokens[:, :2]))
     rank.step()
 
 
@@ -165,7 +165,7 @@ def caught_then_next_step():
 
 
 def caught_then_busy():
-    rank = Rank(kind="listed")
+    rank = Rank(kind="module_list")
     if rank.number == 1:
         rank.model.layers[1].router.register_forward_pre_hook(lambda *_: strike() or bytearray(2**62))
     with suppress(MemoryError):
@@ -272,7 +272,7 @@ def slow_loading():
     accelerator = make_accelerator()
     if accelerator.process_index == 0:
         time.sleep(SLOW)
-    model = build("stacked")
+    model = build("grouped")
     accelerator.prepare(model, make_optimizer(model))
 
 
@@ -379,12 +379,12 @@ def barrier_timeout():
 
 
 def train_unwatched(accelerator, timeout=dist.constants.default_pg_timeout):
-    model = build("stacked")
+    model = build("grouped")
     record = train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
     accelerator.save_state("state")
     assert not any(traces := traces_of_a_watchdog()), traces
     assert barrier_timeout() == timeout
-    torch.testing.assert_close(record.losses, train_plain(build("stacked")).losses)
+    torch.testing.assert_close(record.losses, train_plain(build("grouped")).losses)
 
 
 def switched_off_by_a_variable():
@@ -418,7 +418,7 @@ def ranks_disagree_after_it_started():
     os.environ["ACCELERATE_KT_TIMEOUT"] = "60"  # or, on a busy machine, the watchdog that is left stops its rank first
     accelerator = with_switch(PartialState().is_main_process)
     with pytest.raises(RuntimeError, match="Ranks disagree on `kt_watchdog`"):
-        accelerator.prepare(build("stacked"))
+        accelerator.prepare(build("grouped"))
 
 
 def exits_at_different_times():

@@ -38,7 +38,7 @@ class Block(nn.Module):
         super().__init__()
         self.reachable = reachable  # only the first experts are ever chosen
         self.router = nn.Linear(WIDTH, count, bias=False)
-        if kind == "listed":
+        if kind == "module_list":
             self.experts = nn.ModuleList(Mlp() for _ in range(count))
         else:
             self.experts = StackedExperts(count, kind == "transposed", F.gelu if kind == "transposed" else F.silu)
@@ -108,7 +108,7 @@ def transformers_config(kind, experts):
 def build(kind="qwen", mode="full", experts=4, seed=0, dtype=torch.float32, checkpointing=None, reachable=None, **lora):
     """Build a tiny model whose experts are `full`, `lora` or `frozen`. The router trains in every mode."""
     torch.manual_seed(seed)
-    if kind in ("stacked", "transposed", "listed"):
+    if kind in ("grouped", "transposed", "module_list"):
         model = HandWritten(kind, experts, reachable)
         model.use_reentrant = {None: None, "reentrant": True, "non-reentrant": False}[checkpointing]
     else:
@@ -125,9 +125,9 @@ def build(kind="qwen", mode="full", experts=4, seed=0, dtype=torch.float32, chec
 
 def lora_config(kind, **options):
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
-    if kind == "listed":
+    if kind == "module_list":
         targets = {"target_modules": ["w1", "w2", "router"]}
-    elif kind in ("stacked", "transposed"):
+    elif kind in ("grouped", "transposed"):
         targets = {"target_modules": ["w1", "router"], "target_parameters": stacks}
     elif kind == "dense":
         targets = {"target_modules": ["q_proj"]}

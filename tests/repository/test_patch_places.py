@@ -1,6 +1,7 @@
 """Other libraries' code is replaced only through a declared patch, so that docs/patches.md is complete."""
 
 import ast
+import re
 
 import pytest
 import torch
@@ -46,12 +47,17 @@ def test_a_method_that_is_replaced_by_hand_is_found(code):
 
 
 def test_patches_are_declared_only_in_their_tree():
-    declaring = {"Patch", "InstancePatch", "add", "around", "rebuild", "replace"}
+    declaring = {"Patch", "InstancePatch", "GlobalHook", "add", "around", "rebuild", "replace"}
     for file, source in SOURCES.items():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module == "accelerate_kt.patching.patch":
                 names = {alias.name for alias in node.names}
                 assert file.startswith(("patches/", "patching/")) or not names & declaring, file
+
+
+def test_global_hooks_are_registered_only_where_they_are_declared():
+    registers = re.compile(r"\bregister_(optimizer|module)_\w+_hook|torch\.library\b")
+    assert [file for file, source in SOURCES.items() if registers.search(source)] == ["patches/instances.py"]
 
 
 def test_every_instance_patch_is_used():

@@ -1,4 +1,4 @@
-"""Keeps Python code from reaching another host. Every process of a test run loads it at start-up."""
+"""Keeps Python code from reaching another host. Every process of a test run loads it at startup."""
 
 import ipaddress
 import socket

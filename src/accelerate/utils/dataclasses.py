@@ -25,7 +25,6 @@ kernel_available = add(
 
 _SUBCLASSES = {"why": "A dataclass that extends the plugin has an `__init__` of its own.", "until": "Never."}
 no_plan = add(FullyShardedDataParallelPlugin, "fsdp_plan", None, **_SUBCLASSES)
-no_choice = add(FullyShardedDataParallelPlugin, "_chose_no_wrap", False, **_SUBCLASSES)
 
 
 @around(

@@ -46,7 +46,7 @@ def _keep_trainable_layout(name: str, layer: "FourBitLayer") -> None:
     state = getattr(layer.weight, "quant_state", None)
     if state is None or not getattr(state, "packing_format_for_cpu", False):
         return
-    if not hasattr(state, "before_repacking"):  # which patches/bitsandbytes.py keeps
+    if "before_repacking" not in record_of(state):  # which patches/bitsandbytes.py keeps
         raise ValueError(
             f"bitsandbytes has repacked `{name}` for inference, so it can no longer be trained through. Load the "
             "model again, and import accelerate before the first forward pass."

@@ -79,7 +79,7 @@ def _prepare_layers(accelerator: "Accelerator", model: nn.Module) -> None:
 
 @contextmanager
 def _gathered(adapter: nn.Module, layer: "FourBitLayer") -> Iterator[None]:
-    """Gather the parameters of one PEFT layer, and write its 4-bit weight back into the partitions afterwards."""
+    """Gather the parameters of one PEFT layer, and write its 4-bit weight back into the partitions afterward."""
     import deepspeed
 
     weight = layer.weight

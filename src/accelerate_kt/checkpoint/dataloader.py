@@ -150,7 +150,7 @@ def _rng_state() -> LoaderState:
 
 @contextmanager
 def _using_rng_state(state: Mapping[str, object]) -> Iterator[None]:
-    """Set each global generator that `state` has, and put it back afterwards."""
+    """Set each global generator that `state` has, and put it back afterward."""
     before, keys = _rng_state(), state.keys() & _RNG_SETTERS.keys()
     for key in keys:
         _RNG_SETTERS[key](state[key])

@@ -92,7 +92,7 @@ class Call:
         return self.is_full and is_quantized(self.model)
 
     def selects_trainable(self, excluded: list[nn.Parameter]) -> bool:
-        """Return whether `adapter_only` means all that trains. To upstream it means PEFT's adapter, or nothing."""
+        """Return whether `adapter_only` selects every trainable parameter, and not only PEFT's adapter."""
         return self.adapter_only and (self.accelerator.state.kt_config is not None or bool(excluded))
 
     def run_upstream(self) -> Any:
@@ -104,7 +104,7 @@ class Call:
 
 
 @contextmanager
-def following(plans: Sequence[CheckpointPlan], caller: ModuleType) -> Iterator[None]:
+def saving_by_plan(plans: Sequence[CheckpointPlan], caller: ModuleType) -> Iterator[None]:
     """Bind a plan for each model into the FSDP save functions that the module `caller` has imported.
 
     We then write every model and optimizer ourselves, since upstream's write can fail on rank 0 alone.

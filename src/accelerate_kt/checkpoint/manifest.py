@@ -17,6 +17,8 @@ _FIELD_TYPES = {"id": str, "ranks": int, "writer": int, "files": dict, "models":
 
 
 class FileEntry(TypedDict):
+    """A file's size and hash, as stored."""
+
     bytes: int
     sha256: str
 
@@ -33,6 +35,8 @@ class ModelEntry(TypedDict, total=False):
 
 
 class Manifest(TypedDict):
+    """The contents of `kt_checkpoint.json`, without its format version."""
+
     id: str  # random, and the same on every machine
     ranks: int
     writer: int  # the first rank that sees this folder

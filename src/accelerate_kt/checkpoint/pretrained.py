@@ -209,7 +209,7 @@ def _save_pretrained(model: nn.Module, original: Original, *args: Any, **kwargs:
 
     # In as few files as Transformers would write. A single one that it pushed earlier would outrank new shards.
     shard_bytes = convert_file_size_to_int(arguments.get("max_shard_size", shard_size.default))
-    with _uploading_afterwards(model, folder):
+    with _uploading_afterward(model, folder):
         return save_gathered(model, folder, save_and_push_once, files, shard_bytes)
 
 
@@ -227,12 +227,12 @@ def save_dequantized(
 
     size = arguments.get("max_shard_size", call.signature.parameters["max_shard_size"].default)
     files = SAFE._replace(variant=arguments.get("variant"))
-    with _uploading_afterwards(model, folder) if pushes else nullcontext():
+    with _uploading_afterward(model, folder) if pushes else nullcontext():
         return _save_in_parts(model, folder, save, files, convert_file_size_to_int(size), state=state)
 
 
 @contextmanager
-def _uploading_afterwards(model: nn.Module, folder: StrPath) -> Iterator[None]:
+def _uploading_afterward(model: nn.Module, folder: StrPath) -> Iterator[None]:
     """Upload the finished folder in one commit. Transformers would upload as soon as it has written a part."""
     pushing: Any = model  # a `PreTrainedModel`, or a PEFT model that forwards to one
     earlier = pushing._get_files_timestamps(folder) if os.path.isdir(folder) else {}

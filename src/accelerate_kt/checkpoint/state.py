@@ -22,8 +22,7 @@ from accelerate_kt.checkpoint.dataloader import prepared_loaders
 from accelerate_kt.checkpoint.load import Checkpoint
 from accelerate_kt.checkpoint.plan import CheckpointPlan, without_frozen_experts
 from accelerate_kt.checkpoint.storage import load_plain_values
-from accelerate_kt.kt_kernel.rank_local import has_rank_local
-from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
+from accelerate_kt.kt_kernel.rank_local import expects_rank_local
 from accelerate_kt.moe.weights.storage import dequantized
 from accelerate_kt.patches.instances import (
     GET_STATE_DICT,
@@ -58,9 +57,9 @@ def save_state(
         with ExitStack() as stack:
             stack.enter_context(overridden(project, automatic_checkpoint_naming=False, iteration=project.iteration))
             if accelerator.is_fsdp2:
-                stack.enter_context(fsdp.following(plans, accelerate.accelerator))
+                stack.enter_context(fsdp.saving_by_plan(plans, accelerate.accelerator))
             else:
-                stack.enter_context(_following_in_one_process(plans, accelerator, folder))
+                stack.enter_context(_saving_by_plan_in_one_process(plans, accelerator, folder))
             for loader in prepared_loaders(accelerator) if ranks.size > 1 else ():  # or all ranks write one file
                 stack.enter_context(overridden(loader, use_stateful_dataloader=False))
             upstream(str(draft.path), *args, **kwargs)
@@ -91,11 +90,13 @@ def _beyond_limit(folder: Path, total_limit: int | None) -> list[Path]:
 
 
 @contextmanager
-def _following_in_one_process(plans: list[CheckpointPlan], accelerator: Accelerator, folder: Path) -> Iterator[None]:
+def _saving_by_plan_in_one_process(
+    plans: list[CheckpointPlan], accelerator: Accelerator, folder: Path
+) -> Iterator[None]:
     """Bind the plans into the functions with which upstream collects and writes unsharded weights.
 
     The user's hooks run between the two. They get whole state dicts, and may move, rename or replace entries, so those
-    to leave out are found by name first, and dropped by identity afterwards.
+    to leave out are found by name first, and dropped by identity afterward.
     """
     get_state_dict, save_accelerator_state = accelerator.get_state_dict, accelerate.accelerator.save_accelerator_state
     unmarked = list(plans)  # upstream asks for each model once, in this order, before any hook can
@@ -151,7 +152,7 @@ def load_state(
     loaders = prepared_loaders(accelerator)
     loader_states = checkpoint.loader_states(**load_kwargs)
     custom_states = _custom_states(accelerator, folder, load_kwargs.get("weights_only", True))
-    has_own_files = any(has_rank_local(model) or kernel_wrappers(model) for model in accelerator._models)
+    has_own_files = any(map(expects_rank_local, accelerator._models))
     with ExitStack() as stack:
         stack.enter_context(
             LOAD_CUSTOM_STATE.during(accelerate.accelerator, lambda obj, _, i: obj.load_state_dict(custom_states[i]))
@@ -175,7 +176,7 @@ def _latest(accelerator: Accelerator) -> Path:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("Give `load_state` a folder, or set `automatic_checkpoint_naming` in ProjectConfiguration.")
     if (folder := commit.latest_on_rank_0(_run_folder(accelerator), "_")) is None:
-        raise FileNotFoundError(f"{_run_folder(accelerator)} holds no whole checkpoint. Start without `load_state`.")
+        raise FileNotFoundError(f"{_run_folder(accelerator)} holds no complete checkpoint. Start without `load_state`.")
     return folder
 
 

@@ -46,6 +46,7 @@ def differs_by_rank(model: nn.Module) -> bool:
 
 
 def frozen_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters without `requires_grad`."""
     return [parameter for parameter in model.parameters() if not parameter.requires_grad]
 
 
@@ -56,7 +57,7 @@ def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, 
     return without_stray_scales({name: value for name, value in entries.items() if id(value) not in left_out})
 
 
-def _is_here(value: Any) -> bool:
+def _is_here(value: object) -> bool:
     """Return whether this rank stores the value, or a part of it. Of a rank-local tensor, rank 0's is stored."""
     return (0 if is_rank_local(value) else owner_of(value)) in (None, Ranks().rank)
 

@@ -12,6 +12,7 @@ from accelerate_kt.config.values import as_text
 from accelerate_kt.fsdp2.cpu import lacks_accelerator
 from accelerate_kt.fsdp2.settings import FREE, KEEP, PLAN_VARIABLE, read_ignored, read_plan
 from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.record import record_of, update_record
 
 Validated = tuple[Namespace, BaseConfig | None, bool]  # upstream's result: the arguments, the launch file, and a flag
 
@@ -85,13 +86,13 @@ def resolve_launch(validate: Callable[[Namespace], Validated], args: Namespace) 
         variables["ACCELERATE_USE_CPU"] = "true"
         if args.mpirun_hostfile is None:
             args.cpu = False  # which would start a single process
-    args.kt_variables = variables
+    update_record(args, job_variables=variables)
     return result
 
 
 def variables_of(args: Namespace) -> dict[str, str]:
     """Return the variables that `resolve_launch` has chosen for the job."""
-    return getattr(args, "kt_variables", {})
+    return record_of(args).get("job_variables", {})
 
 
 def _choose_fsdp2(args: Namespace, launch_file: BaseConfig | None) -> None:

@@ -111,7 +111,7 @@ EXPERT_DEVICE = Key(
 STREAM_THRESHOLD = Key(
     "kt_stream_threshold",
     whole_number(1),
-    "Under `auto`, an expert with at least this many tokens is streamed. Unset, it is measured at start-up.",
+    "Under `auto`, an expert with at least this many tokens is streamed. Unset, it is measured at startup.",
     reader="engine",
 )
 WATCHDOG = Key(

@@ -1,6 +1,7 @@
 """Reads a launch file as people write it, checks its `kt_config:` section, and gives hints for misspelled keys.
 
-The values of upstream's keys are upstream's to judge, so that whatever stock Accelerate runs, runs the same.
+Of upstream's values it converts only those that upstream would misread, such as a quoted "false". It refuses none
+that stock Accelerate runs.
 """
 
 import dataclasses

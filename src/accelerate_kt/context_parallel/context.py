@@ -63,7 +63,7 @@ def split_buffers(
 ) -> Iterator[Split]:
     """Give each buffer this rank's tokens inside the block, and make attention and losses span the ranks.
 
-    The tensors in `kept` stay split afterwards. With `may_pad`, a length that does not divide evenly is padded with
+    The tensors in `kept` stay split afterward. With `may_pad`, a length that does not divide evenly is padded with
     each buffer's `fill`. Every rank must enter the block.
     """
     if Split.active is not None:

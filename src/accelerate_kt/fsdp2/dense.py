@@ -26,6 +26,7 @@ from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import parts_tied_embeddings
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.overriding import overridden
+from accelerate_kt.utils.record import record_of
 
 
 def shard_dense(upstream: Original, accelerator: Accelerator, model: nn.Module) -> nn.Module:
@@ -95,7 +96,11 @@ def _shard_in_units(upstream: Original, accelerator: Accelerator, model: nn.Modu
         plan = None
     if plan and (units := units_of(plan, model)):
         return _shard_by_plan(accelerator, model, units)
-    if plugin.auto_wrap_policy is None and not plugin._chose_no_wrap and accelerator.num_processes > 1:
+    if (
+        plugin.auto_wrap_policy is None
+        and not record_of(plugin).get("chose_no_wrap", False)
+        and accelerator.num_processes > 1
+    ):
         announce(
             f"{type(model).__name__} has no FSDP plan for its layers and no wrap policy was given, so each rank "
             "gathers them all at once. Set `fsdp_plan` or `auto_wrap_policy`; NO_WRAP says that this is meant."

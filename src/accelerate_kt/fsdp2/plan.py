@@ -10,6 +10,7 @@ from torch import nn
 from accelerate_kt.fsdp2.settings import FREE, KEEP, read_plan
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.module_names import every_path, nearest_names, plain_name, printed_name, spellings
+from accelerate_kt.utils.record import record_of
 
 
 class Unit(NamedTuple):
@@ -23,7 +24,7 @@ def plan_for(plugin: FullyShardedDataParallelPlugin, model: nn.Module) -> dict[s
     """Return the user's plan, or else the model's own if the user chose no wrap policy."""
     if given := read_plan(plugin.fsdp_plan):
         return given
-    if plugin.auto_wrap_policy is not None or plugin._chose_no_wrap:
+    if plugin.auto_wrap_policy is not None or record_of(plugin).get("chose_no_wrap", False):
         return None
     return own_plan(model)
 

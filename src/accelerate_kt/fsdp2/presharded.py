@@ -97,7 +97,7 @@ def _require_averaged(model: nn.Module, inner: "PreshardedModel") -> None:
     managed = {getattr(each._module_info.module, each._module_info.param_name) for each in managed_parameters(inner)}
     if added := [name for name, p in model.named_parameters() if p.requires_grad and p not in managed]:
         raise ValueError(
-            f"Transformers has already sharded this model{_tp_note(inner)}, and `{added[0]}` was added afterwards, "
+            f"Transformers has already sharded this model{_tp_note(inner)}, and `{added[0]}` was added afterward, "
             "so its gradients would not be averaged. To train adapters, load the model without `tp_size`."
         )
 
@@ -116,7 +116,7 @@ def _require_applicable(accelerator: Accelerator, model: "PreshardedModel") -> N
     refused = {
         "`ignored_modules`": ignored_entries(plugin),
         "`fsdp_plan`": plugin.fsdp_plan,
-        "`auto_wrap_policy`": policy is size_based_auto_wrap_policy or plugin._chose_no_wrap,
+        "`auto_wrap_policy`": policy is size_based_auto_wrap_policy or record_of(plugin).get("chose_no_wrap", False),
         "`transformer_cls_names_to_wrap`": layers,
         "`cpu_offload`": hasattr(plugin.cpu_offload, "pin_memory") and not loaded.fsdp_cpu_offload,
         "`mixed_precision`": loaded.fsdp_mixed_precision and precision not in (None, torch.bfloat16),

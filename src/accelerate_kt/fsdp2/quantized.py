@@ -85,7 +85,7 @@ def _torch_shards_integers() -> bool:
 
 @contextmanager
 def _gathered(adapter: nn.Module, layer: "FourBitLayer") -> Iterator[None]:
-    """Gather the parameters of one PEFT layer, and write its 4-bit layer back into the shards afterwards."""
+    """Gather the parameters of one PEFT layer, and write its 4-bit layer back into the shards afterward."""
     adapter.state_dict()  # FSDP2 puts the shards back, if a forward pass has left gathered copies
     shards: dict[tuple[nn.Module, str], Any] = {
         (module, name): parameter

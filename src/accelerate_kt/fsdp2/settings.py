@@ -15,6 +15,7 @@ from accelerate_kt.config.values import shown
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.module_names import every_path, nearest_names, spellings
 from accelerate_kt.utils.overriding import overridden
+from accelerate_kt.utils.record import update_record
 
 FREE, KEEP = "free_full_weight", "keep_full_weight"
 PLAN_VARIABLE = "FSDP_PLAN"
@@ -29,7 +30,7 @@ def complete_plugin(plugin: FullyShardedDataParallelPlugin, fsdp_plan: object, w
     if plugin.fsdp_plan and plugin.fsdp_version != 2:
         raise ValueError("`fsdp_plan` needs FSDP2. Set `fsdp_version` to 2.")
     # Upstream stores None both for NO_WRAP and for no choice at all.
-    plugin._chose_no_wrap = was_given_policy and plugin.auto_wrap_policy is None
+    update_record(plugin, chose_no_wrap=was_given_policy and plugin.auto_wrap_policy is None)
 
 
 def read_plan(given: object) -> dict[str, str] | None:

@@ -23,6 +23,7 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _OPTIONS = ["-O2", "-std=c++17", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared"]
 
 
+# These use torch's private queries, since `torch.cpu.get_capabilities` is newer than the oldest supported torch.
 @functools.cache
 def has_bf16() -> bool:
     """Whether the kernel can compute in bf16 on this CPU."""

@@ -37,7 +37,7 @@ def require_first_order() -> None:
         )
 
 
-def compute_type(precision: torch.dtype) -> torch.dtype:
+def compute_dtype(precision: torch.dtype) -> torch.dtype:
     """Return the dtype in which the CPU computes: `precision`, or fp32 where the CPU would have to emulate that."""
     if precision == torch.bfloat16 and _has_fast_bf16():
         return precision

@@ -6,6 +6,8 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
+from accelerate_kt.moe.registry import hosted_layers
+
 
 def kernel_wrappers(model: nn.Module) -> list[nn.Module]:
     """Return the model's wrapped layers. Our engine leaves a model that has any alone."""
@@ -27,3 +29,8 @@ def allowing_device_map(accelerator: Accelerator, model: nn.Module) -> AbstractC
 def device_placement_for(accelerator: Accelerator, model: nn.Module, requested: bool | None) -> bool | None:
     """Return `requested`, or False for a wrapped model with `skip_device_placement`."""
     return False if kernel_wrappers(model) and accelerator.state.kt_config.skip_device_placement else requested
+
+
+def is_moe(model: nn.Module) -> bool:
+    """Return whether the model has experts that run on the host, by our engine or by kt-kernel."""
+    return bool(hosted_layers(model) or kernel_wrappers(model))

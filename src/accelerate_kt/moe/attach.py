@@ -8,7 +8,7 @@ from accelerate_kt.config import keys
 from accelerate_kt.distributed.cpu_affinity import take_cores
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.layers.find import find_layers, lora_wrappers
-from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
+from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hooks
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.tables import host_tables
 from accelerate_kt.patching.checks import marker
@@ -62,7 +62,7 @@ def _undo_device_map(model: nn.Module) -> None:
     """Remove the hooks of a `device_map` or of offloading. With KT on, `prepare` places the model."""
     if any(marker(module, "_hf_hook") for module in model.modules()):
         ties = find_tied_parameters(model)
-        undispatch(model.modules())
+        remove_offload_hooks(model.modules())
         retie_parameters(model, ties)
         for module in model.modules():
             vars(module).pop("hf_device_map", None)

@@ -24,7 +24,7 @@ def host_tables(model: nn.Module) -> dict[str, Slot]:
     }
 
 
-def keep_type_of_rows(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def keep_row_dtype(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Make the tables give rows in `dtype`, or in the type that they have now, also once they have fp32 masters."""
     for slot in host_tables(model).values():
         if dtype is not None or (slot.parameter.requires_grad and slot.parameter.itemsize < 4):

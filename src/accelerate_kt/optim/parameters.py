@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accelerate_kt.distributed.groups import Ranks, expert_parallel_group
 from accelerate_kt.kt_kernel.rank_local import is_rank_local
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.parallel.sharding import fill_from_main, owner_of
+from accelerate_kt.patches.instances import STALE_PARAMETERS
 
 
 class _Replacement(NamedTuple):
@@ -52,7 +52,7 @@ def require_current(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def following_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+def rebinding_optimizers(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Point the optimizers at the parameters that the block gives the model. Any other one then refuses to step."""
     locations = _locations_in(model)
     # The optimizers let go meanwhile: FSDP2 moves a parameter to the GPU to shard it, and they would keep it there.
@@ -100,4 +100,4 @@ def _shard_state(state: dict[str, Tensor], new: nn.Parameter, shape: torch.Size)
 @functools.cache
 def _guard_every_optimizer() -> None:
     """Check each step in the process. An optimizer that `prepare` never sees works under DDP, but not here."""
-    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: require_current(optimizer))
+    STALE_PARAMETERS.install(lambda optimizer, args, kwargs: require_current(optimizer))

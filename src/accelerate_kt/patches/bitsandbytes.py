@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from accelerate_kt.patches.instances import FOUR_BIT_PARAMETER
 from accelerate_kt.patching.patch import Original, activate, apply_module, around
+from accelerate_kt.utils.record import record_of, update_record
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -27,7 +29,7 @@ def apply_patches() -> None:
     """Patch bitsandbytes now if it is imported, or else when it makes a layer. Importing it would take seconds."""
     if _MODULE in sys.modules:
         _patch()
-    nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
+    FOUR_BIT_PARAMETER.install(_on_parameter)
 
 
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -49,7 +51,7 @@ def repack(
 ) -> tuple[Tensor, "QuantState"]:
     before = dict(vars(state))
     weight, state = original(weight, state, *args, **kwargs)
-    vars(state)["before_repacking"] = before
+    update_record(state, before_repacking=before)
     return weight, state
 
 
@@ -58,7 +60,7 @@ def undo(
     original: Original, weight: Tensor, state: "QuantState", *args: Any, **kwargs: Any
 ) -> tuple[Tensor, "QuantState"]:
     weight, state = original(weight, state, *args, **kwargs)
-    if hasattr(state, "before_repacking"):
-        state.__dict__ = state.before_repacking
+    if before := record_of(state).get("before_repacking"):
+        state.__dict__ = before
         state.to(weight.device)
     return weight, state

@@ -1,6 +1,14 @@
-"""The methods that are replaced on single objects, or inside a `with` block. The layers below install them."""
+"""Declares the methods that are replaced on single objects or inside a `with` block, and the process-wide hooks.
 
-from accelerate_kt.patching.patch import InstancePatch
+The layers below supply the code, and install it.
+"""
+
+import functools
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from accelerate_kt.patching.patch import GlobalHook, InstancePatch
 
 # Expert layers
 
@@ -110,6 +118,11 @@ DTENSOR_OP_HANDLERS = InstancePatch(
 
 # The watchdog
 
+EXCEPTHOOK = InstancePatch(
+    "`sys`, while the watchdog runs",
+    "excepthook",
+    why="The other ranks must be told the error that ends this one. `faulthandler` reports crashes and SIGTERM.",
+)
 WATCHED_GENERATE = InstancePatch(
     "A sharded model with experts",
     "generate",
@@ -244,4 +257,29 @@ CONTEXT_PARALLEL_GATHER = InstancePatch(
     "gather_function",
     why="It gathers each sample once for every rank that shares it.",
     until="`gather_for_metrics` knows which ranks share a batch.",
+)
+
+# Hooks for the whole process
+
+_ATEN = torch.library.Library("aten", "IMPL")
+_BEFORE_STEP = "Before each optimizer's step"
+DATA_ASSIGNMENT = GlobalHook(
+    "As the kernel of `aten::_has_compatible_shallow_copy_type`, for tensors with a `__torch_dispatch__`",
+    functools.partial(_ATEN.impl, "_has_compatible_shallow_copy_type", dispatch_key="PythonTLSSnapshot"),
+    why="`tensor.data = weight` copies an address and dispatches nothing else, and a lazy weight has no memory.",
+)
+STALE_PARAMETERS = GlobalHook(
+    _BEFORE_STEP,
+    register_optimizer_step_pre_hook,
+    why="An optimizer that `prepare` never saw would step on parameters that sharding has replaced.",
+)
+LOSS_SCALE_TO_HOST = GlobalHook(
+    _BEFORE_STEP,
+    register_optimizer_step_pre_hook,
+    why="A fused optimizer would read the loss scale on the host before it has arrived from the GPU.",
+)
+FOUR_BIT_PARAMETER = GlobalHook(
+    "When a module registers a parameter",
+    torch.nn.modules.module.register_module_parameter_registration_hook,
+    why="Notices the first 4-bit layer, without importing bitsandbytes, which takes seconds.",
 )

@@ -82,6 +82,15 @@ class InstancePatch:
             vars(instance).update(own)
 
 
+@dataclasses.dataclass(frozen=True)
+class GlobalHook:
+    """A callback that is registered with a library for the whole process."""
+
+    when: str  # it is called, in words
+    install: Callable[[Any], object]  # registers it
+    why: str
+
+
 def around(owner: Owner, name: str, *, why: str, until: str, since: str = "") -> Callable[[Callable[..., Any]], Patch]:
     """Declare a wrapper for a function or method. It is called with the original, then the caller's arguments.
 

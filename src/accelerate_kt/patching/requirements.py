@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Feature(StrEnum):
-    """What is refused if a name is gone, as the error words it."""
+    """A feature that relies on other libraries' names. Its value is its name in error messages."""
 
     HOST_EXPERTS = "host experts"
     LORA = "LoRA on host experts"

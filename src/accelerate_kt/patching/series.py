@@ -12,7 +12,7 @@ _patched_modules: set[str] = set()
 
 
 def install() -> bool:
-    """Turn the imported Accelerate into the fork, where the start-up hook has not done so. Safe to repeat.
+    """Turn the imported Accelerate into the fork, where the startup hook has not done so. Safe to repeat.
 
     Returns whether the fork is active. It is not under `ACCELERATE_KT_DISABLE=1`, or on an unsupported release.
     """

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from accelerate_kt.config import keys
 from accelerate_kt.config.plugin import settings_of
 from accelerate_kt.distributed.groups import ExpertParallelGroup
-from accelerate_kt.kt_kernel.wrappers import allowing_device_map, kernel_wrappers
+from accelerate_kt.kt_kernel.wrappers import allowing_device_map, is_moe
 from accelerate_kt.moe.attach import require_loaded
 from accelerate_kt.moe.calibration import require_device
 from accelerate_kt.moe.layers.find import no_experts_error
@@ -43,11 +43,6 @@ def require_engine_can_run(accelerator: Accelerator, settings: keys.Settings) ->
         if getattr(accelerator.parallelism_config, size, 1) > 1:
             raise ValueError(f"Host experts cannot be combined with {technique} parallelism. Set `{size}` to 1.")
     require_device(settings, accelerator.device)
-
-
-def is_moe(model: nn.Module) -> bool:
-    """Return whether the model has experts that run on the host, by our engine or by kt-kernel."""
-    return bool(hosted_layers(model) or kernel_wrappers(model))
 
 
 def require_experts(accelerator: Accelerator, models: Sequence[nn.Module], settings: keys.Settings) -> None:

@@ -24,18 +24,18 @@ from accelerate_kt.fsdp2.reference_adapter import allow_reference_adapter
 from accelerate_kt.fsdp2.replicas import replicate_tables
 from accelerate_kt.fsdp2.settings import ignoring_modules
 from accelerate_kt.fsdp2.units import is_sharded, root_unit
-from accelerate_kt.kt_kernel.wrappers import allowing_device_map, device_placement_for, kernel_wrappers
+from accelerate_kt.kt_kernel.wrappers import allowing_device_map, device_placement_for, is_moe, kernel_wrappers
 from accelerate_kt.moe.attach import attach, host_slots, require_loaded
 from accelerate_kt.moe.calibration import start_streaming
 from accelerate_kt.moe.layers.module_list import ModuleListExperts
 from accelerate_kt.moe.layers.placement import give_fp32_masters, hidden
 from accelerate_kt.moe.materialize import materialize
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
-from accelerate_kt.moe.tables import keep_type_of_rows
+from accelerate_kt.moe.tables import keep_row_dtype
 from accelerate_kt.optim.clipping import extend_torch_clipping
 from accelerate_kt.optim.guards import require_matching_models
 from accelerate_kt.optim.mixed_meshes import has_mixed_meshes
-from accelerate_kt.optim.parameters import following_parameters
+from accelerate_kt.optim.parameters import rebinding_optimizers
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.prepare import checks
@@ -110,12 +110,12 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
 
     with (
         keeping_gradient_hooks(model, expert_parallel_group()) if applies_kt else nullcontext(),
-        following_parameters(model, optimizers),
+        rebinding_optimizers(model, optimizers),
     ):
         # 3. Expert parallelism: each rank reads its own experts, and upcasts only those.
         if applies_kt:
             if has_experts:
-                keep_type_of_rows(model, getattr(plugin.mixed_precision_policy, "param_dtype", None))
+                keep_row_dtype(model, getattr(plugin.mixed_precision_policy, "param_dtype", None))
             materialize(model, expert_parallel_group())
             give_fp32_masters(host_slots(model))
 
@@ -187,7 +187,7 @@ def place_experts(accelerator: Accelerator, model: nn.Module, evaluation_mode: b
     extend_torch_clipping(model)
     materialize(model, may_train=not evaluation_mode)
     if not evaluation_mode:
-        keep_type_of_rows(model)
+        keep_row_dtype(model)
         give_fp32_masters(host_slots(model))
 
 
@@ -208,7 +208,7 @@ def _attach_experts(accelerator: Accelerator, models: Sequence[nn.Module], may_b
                 checks.guard_router_loss(model)
             if not may_be_dense:
                 checks.require_experts(accelerator, models, settings)
-    if any(map(checks.is_moe, models)):
+    if any(map(is_moe, models)):
         update_record(accelerator, has_met_experts=True)
 
 

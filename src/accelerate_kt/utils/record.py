@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 if TYPE_CHECKING:
     from accelerate.data_loader import DataLoaderAdapter
-    from torch import nn
+    from torch import Tensor, nn
 
     from accelerate_kt.checkpoint.base_model import Baseline
     from accelerate_kt.checkpoint.load import Checkpoint
@@ -45,6 +45,18 @@ class Record(TypedDict, total=False):
     resumable_epoch: dict[str, Any] | None  # the same, from a checkpoint
     replayed_state: dict[str, Any] | None  # for the first pass after a load. Empty if that starts a new epoch.
     workers_started: bool  # in the job that saved the checkpoint
+
+    # The launcher's arguments
+    job_variables: dict[str, str]  # that the ranks get besides upstream's
+
+    # An FSDP plugin
+    chose_no_wrap: bool  # its user asked for `NO_WRAP`, which upstream stores as it does no choice
+
+    # bitsandbytes' `QuantState`
+    before_repacking: dict[str, object]  # its attributes, which the CPU's inference layout overwrites
+
+    # The storage of a tensor that gradient checkpointing saves
+    routed: "tuple[list[Tensor], object]"  # all that depends on routing
 
     # An `Accelerator`
     has_met_experts: bool

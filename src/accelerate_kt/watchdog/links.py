@@ -1,4 +1,4 @@
-"""Opens a TCP connection between every two ranks, for their monitors. No port stays open afterwards."""
+"""Opens a TCP connection between every two ranks, for their monitors. No port stays open afterward."""
 
 import os
 import secrets

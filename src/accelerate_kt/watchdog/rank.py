@@ -25,9 +25,8 @@ from accelerate_kt.config import keys
 from accelerate_kt.config.choice import wants_watchdog
 from accelerate_kt.distributed.cpu_affinity import meet_neighbors
 from accelerate_kt.distributed.groups import Ranks
-from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
-from accelerate_kt.moe.registry import hosted_layers
-from accelerate_kt.patches.instances import WATCHED_GENERATE
+from accelerate_kt.kt_kernel.wrappers import is_moe
+from accelerate_kt.patches.instances import EXCEPTHOOK, WATCHED_GENERATE
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.patching.requirements import Feature
@@ -94,7 +93,8 @@ class Watchdog:
         self._sampler.start()
 
         # Every way to end but SIGKILL leaves word, so an end without any is that.
-        self._excepthook, sys.excepthook = sys.excepthook, self._report_uncaught
+        self._excepthook = sys.excepthook
+        EXCEPTHOOK.install(sys, self._report_uncaught)
         atexit.register(self._finish)
         activate("os_exit")
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
@@ -112,7 +112,7 @@ class Watchdog:
         self._monitor.wait()
         atexit.unregister(self._finish)
         if sys.excepthook == self._report_uncaught:
-            sys.excepthook = self._excepthook
+            EXCEPTHOOK.install(sys, self._excepthook)
         if signal.getsignal(signal.SIGTERM) is self._sigterm_handler:
             faulthandler.unregister(signal.SIGTERM)
         if self._owns_faulthandler:
@@ -204,23 +204,19 @@ def watch_passes(root: nn.Module) -> None:
     Call it last, so that they meet before FSDP2 gathers. They meet with the watchdog off too, because gloo aborts, or
     mixes up data, if their collectives differ.
     """
-    if not (_ranks_have_met and _has_experts(root)):
+    if not (_ranks_have_met and is_moe(root)):
         return
     _require_same_switch(_watchdog is not None)  # a rank stops its watchdog without asking the others
     # Not as decorators, which would make `import accelerate` load Dynamo.
     before, after = torch.compiler.disable(_before_forward), torch.compiler.disable(_after_forward)
     # Under PEFT, `generate` calls an inner model.
-    for module in {root, *(each for each in root.modules() if hasattr(type(each), "generate") and _has_experts(each))}:
+    for module in {root, *(each for each in root.modules() if hasattr(type(each), "generate") and is_moe(each))}:
         module.register_forward_pre_hook(before, prepend=True)
         module.register_forward_hook(after, always_call=True)
     if _watchdog is not None:
         activate("torch.autograd")
         if callable(generate := getattr(root, "generate", None)):
             WATCHED_GENERATE.install(root, functools.wraps(generate)(functools.partial(_generate, generate)))
-
-
-def _has_experts(module: nn.Module) -> bool:
-    return bool(hosted_layers(module) or kernel_wrappers(module))
 
 
 def _begin_pass(phase: str) -> None:

@@ -48,7 +48,7 @@ def bf16(folder):
     return model.float()
 
 
-def with_listed_experts():
+def with_module_list_experts():
     """The bf16 model with a module for each expert, as remote code has. Only kt-kernel can run it."""
     model = _qwen()
     for block in (layer.mlp for layer in model.model.layers):

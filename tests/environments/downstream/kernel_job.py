@@ -8,11 +8,11 @@ from kt_kernel.sft import get_kt_named_trainable_params, wrap_moe_layers_with_kt
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from checkpoints import with_listed_experts
+from checkpoints import with_module_list_experts
 from recipe import ALPHA, BATCH, EPSILON, LEARNING_RATE, MAX_NORM, RANK, STEPS, batches
 
 weights, variant, source = sys.argv[1:]
-mode = variant.removeprefix("listed-")
+mode = variant.removeprefix("module_list-")
 
 
 class Recorder(TrainerCallback):
@@ -63,7 +63,7 @@ def train(output, checkpoint=None):
     if variant == mode:
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
     else:
-        model, targets = with_listed_experts(), [*targets, "gate_proj", "up_proj", "down_proj"]
+        model, targets = with_module_list_experts(), [*targets, "gate_proj", "up_proj", "down_proj"]
         model._kt_wrappers = wrap_moe_layers_with_kt_wrapper(model, kt_config | {"kt_skip_expert_loading": False})
     torch.manual_seed(1 if checkpoint else 0)  # so that a resume cannot be right by starting from the same adapters
     if mode == "lora":

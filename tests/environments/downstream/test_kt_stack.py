@@ -19,7 +19,7 @@ FLAGS = {
     "two ranks, one file": (*FSDP2, "--fsdp_state_dict_type", "FULL_STATE_DICT"),
     "two ranks, sharded files": FSDP2,
 }
-TRAINED_IN_EXPERTS = {"lora": 12, "listed-lora": 48, "full": 6}
+TRAINED_IN_EXPERTS = {"lora": 12, "module_list-lora": 48, "full": 6}
 
 
 def on_bf16(mode, job, *marks):
@@ -33,7 +33,7 @@ def on_bf16(mode, job, *marks):
         ("mxfp4", "lora", "two ranks, one file"),
         on_bf16("lora", "one process", pytest.mark.slow),
         on_bf16("lora", "two ranks, sharded files"),
-        on_bf16("listed-lora", "two ranks, sharded files"),
+        on_bf16("module_list-lora", "two ranks, sharded files"),
         on_bf16("full", "one process"),
         on_bf16("full", "two ranks, sharded files"),
     ],

@@ -98,7 +98,7 @@ def test_a_hook_that_did_not_run(environment, clone, tmp_path, cause):
         variables = {"PYTHONPATH": str(tmp_path / "target")}
     result = environment.run("-m", "accelerate_kt_doctor", **variables)
     (problem,) = problems_in(result)
-    assert "start-up hook" in problem
+    assert "startup hook" in problem
     repair(environment, result, **variables)
 
 

@@ -1,4 +1,4 @@
-"""Run by Python at start-up, when `simulated_cuda.environment` has put this folder on its path."""
+"""Run by Python at startup, when `simulated_cuda.environment` has put this folder on its path."""
 
 import sys
 from importlib.machinery import PathFinder

@@ -125,7 +125,7 @@ def train_built(options, **accelerator_options):
     [
         pytest.param(2, {"kind": "qwen", "storage": BF16}, {"kt": True}, id="host experts"),
         pytest.param(1, {"kind": "granite"}, {"kt": True}, id="host experts in one process"),
-        pytest.param(2, {"kind": "stacked", "mode": "frozen"}, {"kt": True}, id="hand-written, with trained biases"),
+        pytest.param(2, {"kind": "grouped", "mode": "frozen"}, {"kt": True}, id="hand-written, with trained biases"),
         pytest.param(3, {"storage": FP32, "double": True}, {}, id="uneven shards"),
         pytest.param(2, {}, {"fsdp": {"activation_checkpointing": True, "cpu_offload": True}}, id="saving memory"),
     ],

@@ -9,7 +9,7 @@ import torch
 from helpers.checkpoints import FULL, SHARDED, contents, fail_to_write, held, save_then_go_on, start
 from helpers.training import train_prepared
 
-LORA = {"kind": "stacked", "mode": "lora"}
+LORA = {"kind": "grouped", "mode": "lora"}
 LAYOUTS = pytest.mark.parametrize(("size", "fsdp"), [(1, None), (2, FULL), (2, SHARDED)], ids=str)
 
 
@@ -66,14 +66,14 @@ def register_an_object(accelerator, optimizer):
 def test_another_job_is_refused(ranks, tmp_path, size, fsdp):
     lora, full = tmp_path / "lora", tmp_path / "full"
     ranks(size).run(save_then_go_on, lora, LORA, fsdp)
-    ranks(size).run(save_then_go_on, full, {"kind": "stacked", "experts": 5}, fsdp)
+    ranks(size).run(save_then_go_on, full, {"kind": "grouped", "experts": 5}, fsdp)
     (tmp_path / "empty").mkdir()
     for folder, options, change, expected in [
         (lora, LORA | {"seed": 1}, None, "belongs to another base model"),
         (lora, LORA, regroup, "other parameter groups"),
         (lora, LORA, add_a_schedule, "scheduler.bin"),
         (lora, LORA, register_an_object, "custom_checkpoint_0.pkl"),
-        (full, {"kind": "stacked", "experts": 4}, None, "is (5, 16), not (4, 16)"),
+        (full, {"kind": "grouped", "experts": 4}, None, "is (5, 16), not (4, 16)"),
         (full, LORA, None, "and this model does not"),
         (tmp_path / "empty", LORA, None, "has none of pytorch_model_fsdp"),
         (tmp_path / "nowhere", LORA, None, "the folder does not exist"),

@@ -24,8 +24,8 @@ LORA = {"kind": "granite", "mode": "lora", "experts": 5}
 MODELS = [
     LORA,
     {"kind": "gpt_oss", "mode": "full", "experts": 2},
-    {"kind": "listed", "mode": "full", "experts": 7, "reachable": 5},  # two never get optimizer state
-    {"kind": "listed", "mode": "lora", "experts": 3},
+    {"kind": "module_list", "mode": "full", "experts": 7, "reachable": 5},  # two never get optimizer state
+    {"kind": "module_list", "mode": "lora", "experts": 3},
 ]
 
 
@@ -83,7 +83,7 @@ def pickled_names(folder):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("size", "fsdp"), [(1, None), (2, FULL), (2, SHARDED)], ids=str)
-@pytest.mark.parametrize(("kind", "mode"), [("qwen", "full"), ("qwen", "lora"), ("listed", "lora")])
+@pytest.mark.parametrize(("kind", "mode"), [("qwen", "full"), ("qwen", "lora"), ("module_list", "lora")])
 def test_it_has_stock_names_no_frozen_experts_and_no_code_of_ours(ranks, tmp_path, kind, mode, size, fsdp):
     options = {"kind": kind, "mode": mode, "experts": 5}
     ranks(size).run(save_then_go_on, tmp_path, options, fsdp)
@@ -103,7 +103,7 @@ def test_it_loads_with_kt_off(ranks, tmp_path):
 
 
 def freeze_after_training(folder, is_resuming):
-    accelerator, model, optimizer = start({"kind": "stacked"})
+    accelerator, model, optimizer = start({"kind": "grouped"})
     if is_resuming:
         accelerator.load_state(folder)
     else:
@@ -166,7 +166,7 @@ def test_persistent_workers_give_upstreams_order_also_after_going_back(ranks, tm
 
 def automatic(folder, total_limit=None):
     project = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=total_limit)
-    return start({"kind": "stacked", "mode": "lora"}, project_config=project)
+    return start({"kind": "grouped", "mode": "lora"}, project_config=project)
 
 
 def save_three_and_resume(folder):

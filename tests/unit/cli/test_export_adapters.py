@@ -140,7 +140,7 @@ def test_a_peft_adapter_comes_out_as_it_went_in(tmp_path):
 
 
 def save_earlier(base, folder, rank, alpha):
-    """What kt-kernel saves, and the model that it stands for. Its PEFT left stacked experts alone."""
+    """What kt-kernel saves, and the model that it stands for. Its PEFT left grouped experts alone."""
     targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
     model = with_adapter(load(base), target_modules=["q_proj", *(f"shared_expert.{name}" for name in targets[1:])])
     edit_json(saved(model, folder) / "adapter_config.json", target_modules=targets, lora_dropout=0.1)

@@ -27,7 +27,7 @@ DENSE = {"kind": "dense"}
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("kind", ["dense", "stacked"])
+@pytest.mark.parametrize("kind", ["dense", "grouped"])
 @pytest.mark.parametrize(
     "options",
     [

@@ -46,8 +46,8 @@ def train_ignoring(patterns, model_options, optimizer_options=None, fsdp=None, *
         (r".*embed_tokens", DENSE, 1, {"fsdp": {"auto_wrap_policy": None}}),
         (r"model\.layers\.0\.self_attn\.q_proj", {"kind": "dense", "mode": "lora"}, 3, {}),
         (".*", DENSE, 20, {}),
-        (r"layers\.\d", {"kind": "stacked", "checkpointing": "reentrant"}, 16, {}),
-        (r".*\.experts", {"kind": "listed", "experts": 8, "reachable": 7}, 80, {"gradient_accumulation_steps": 6}),
+        (r"layers\.\d", {"kind": "grouped", "checkpointing": "reentrant"}, 16, {}),
+        (r".*\.experts", {"kind": "module_list", "experts": 8, "reachable": 7}, 80, {"gradient_accumulation_steps": 6}),
     ],
     ids=str,
 )
@@ -123,7 +123,7 @@ def test_clipping_values_and_a_scheduler(ranks):
 
 
 def keep_own_experts(folder, only_rank_0_loads, state_dict_type):
-    model = build("stacked", "frozen", seed=torch.distributed.get_rank())
+    model = build("grouped", "frozen", seed=torch.distributed.get_rank())
     own = model.layers[0].experts.down_proj.clone()
     fsdp = {"cpu_ram_efficient_loading": only_rank_0_loads, "state_dict_type": state_dict_type}
     accelerator = make_accelerator(kt=False, fsdp={"ignored_modules": r".*\.experts"} | fsdp)

@@ -76,7 +76,7 @@ OWN = [TAIL, ["model.embed_tokens"], *([layer] for layer in LAYERS)]
             [[LAYERS[0]], [f"{LAYERS[0]}.mlp"], [LAYERS[1]], [f"{LAYERS[1]}.mlp"]],  # the tied head joins the root
             [LAYERS[1]],
         ),
-        ({"kind": "stacked"}, {"layers.*": FREE, "head": KEEP}, {}, [["head"], ["layers.0"], ["layers.1"]], ["head"]),
+        ({"kind": "grouped"}, {"layers.*": FREE, "head": KEEP}, {}, [["head"], ["layers.0"], ["layers.1"]], ["head"]),
     ],
 )
 def test_units_and_resharding_follow_the_plan(ranks, options, plan, fsdp, units, kept):
@@ -89,7 +89,7 @@ def test_units_and_resharding_follow_the_plan(ranks, options, plan, fsdp, units,
 def shard_without_a_plan():
     config = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=2)
     with heard() as said:
-        planning().prepare(build("stacked"))
+        planning().prepare(build("grouped"))
         planning().prepare(transformers.GPT2LMHeadModel(config))
     return said
 
@@ -112,7 +112,7 @@ def test_no_wrap_is_a_choice(ranks):
 
 
 def follow_bad_plan(plan, message):
-    accelerator, model = planning(plan, activation_checkpointing=plan is None), build("stacked")
+    accelerator, model = planning(plan, activation_checkpointing=plan is None), build("grouped")
     optimizer, before = make_optimizer(model), [parameter.clone() for parameter in model.parameters()]
     with pytest.raises(ValueError, match=message):
         accelerator.prepare(model, optimizer)
@@ -132,7 +132,7 @@ def test_bad_plans_are_refused_by_name_with_nothing_lost(ranks, plan, message):
 
 
 def tied_at_random(seed):
-    chance, model = random.Random(seed), build("stacked")
+    chance, model = random.Random(seed), build("grouped")
     model.head.weight = model.embed.weight
     if seed % 2:
         model.layers[1].shared_expert.w1.weight = model.layers[0].shared_expert.w3.weight

@@ -71,8 +71,8 @@ print(utils.KT_KERNEL_AVAILABLE, utils.is_peft_available(), utils.modeling.is_pe
 
 def wrapped(seed=0):
     """With kt-kernel's markers. Its placeholders are missing from `state_dict`, but here they still compute."""
-    model = build("stacked", "frozen", seed=seed)
-    for layer, source in zip(model.layers, build("stacked").layers, strict=True):
+    model = build("grouped", "frozen", seed=seed)
+    for layer, source in zip(model.layers, build("grouped").layers, strict=True):
         layer._is_kt_moe_wrapper, layer._experts_attr = True, "experts"
         layer.experts.load_state_dict(source.experts.state_dict())
         layer.experts._save_to_state_dict = layer.experts._load_from_state_dict = lambda *_: None
@@ -173,7 +173,7 @@ def stage_wrongly():
     with pytest.raises(KeyError, match="not parameters of the model"):
         accelerator.prepare(model, torch.optim.SGD([*model.parameters(), outside]))
     with pytest.raises(ValueError, match="one model"):
-        accelerator.prepare(model, build("dense"), make_optimizer(build("stacked")))
+        accelerator.prepare(model, build("dense"), make_optimizer(build("grouped")))
     model = accelerator.prepare(model)
     with pytest.raises(ValueError, match="from before the model was sharded"):
         accelerator.prepare(early)
@@ -189,7 +189,7 @@ def test_wrong_stages_are_refused_with_nothing_lost(ranks):
 
 
 def keep_registered(through_function, only_rank_0_loads):
-    accelerator, model = make_accelerator(False, {"cpu_ram_efficient_loading": only_rank_0_loads}), build("stacked")
+    accelerator, model = make_accelerator(False, {"cpu_ram_efficient_loading": only_rank_0_loads}), build("grouped")
     names = [PLACEHOLDER, "head.bias"]
     own = {name: model.get_parameter(name) for name in names}
     for parameter in (*own.values(), model.head.weight, model.offset):
@@ -203,7 +203,7 @@ def keep_registered(through_function, only_rank_0_loads):
     assert {name for name, p in model.named_parameters() if not isinstance(p, DTensor)} == set(names)
     assert not whole(model.head.weight).any() and not model.offset.any()
 
-    state = {name: torch.full_like(value, 5.0) for name, value in build("stacked").state_dict().items()}
+    state = {name: torch.full_like(value, 5.0) for name, value in build("grouped").state_dict().items()}
     utils.fsdp2_load_full_state_dict(accelerator, model, state if rank() == 0 else {}, False, names)
     assert whole(model.head.weight).eq(5).all() and model.offset.eq(5).all()
     assert all(model.get_parameter(name) is p and p.eq(rank()).all() for name, p in own.items())
@@ -215,7 +215,7 @@ def test_registered_parameters_are_neither_sharded_nor_broadcast(ranks, through_
 
 
 def swap_after_registering():
-    accelerator, model = make_accelerator(kt=False), build("stacked")
+    accelerator, model = make_accelerator(kt=False), build("grouped")
     accelerator.register_fsdp2_rank_local_parameters(model, ["head.bias"])
     if rank():
         model.head.bias = nn.Parameter(model.head.bias.clone())
@@ -238,7 +238,7 @@ def bad_calls(accelerator, model, folder):
     return [
         (
             accelerator.register_fsdp2_rank_local_parameters,
-            {"model": build("stacked"), "parameter_names": []},
+            {"model": build("grouped"), "parameter_names": []},
             [
                 ({"model": None}, "must be a torch.nn.Module"),
                 ({"parameter_names": ["head.bias"] * 2}, "duplicate"),
@@ -270,7 +270,7 @@ def bad_calls(accelerator, model, folder):
         ),
         (
             functools.partial(utils.fsdp2_prepare_model, accelerator),
-            {"model": build("stacked")},
+            {"model": build("grouped")},
             [({"rank_local_parameter_names": ["head.bias"]}, "disagree")],
         ),
         (save_fsdp_model, where | {"output_dir": folder, "adapter_only": True}, exclusions),
@@ -292,7 +292,7 @@ def test_one_ranks_bad_argument_is_an_error_on_all(ranks, tmp_path):
 
 
 def test_errors_keep_their_types_in_one_process():
-    accelerator, model = make_accelerator(kt=False), build("stacked")
+    accelerator, model = make_accelerator(kt=False), build("grouped")
     register, extra = accelerator.register_fsdp2_rank_local_parameters, torch.ones(1)
     for kind, words, call in [
         (TypeError, "Module", lambda: register(None, [])),
@@ -309,7 +309,7 @@ def test_errors_keep_their_types_in_one_process():
 
 
 def use_under_ddp():
-    accelerator, model = Accelerator(cpu=True), build("stacked", "frozen")
+    accelerator, model = Accelerator(cpu=True), build("grouped", "frozen")
     with pytest.raises(RuntimeError, match="one plain process or FSDP2"):
         accelerator.clip_grad_norm_(model.parameters(), 1, rank_local_parameters=[])
     return set(accelerator.get_state_dict(accelerator.prepare(model), adapter_only=True))
@@ -320,7 +320,7 @@ def trainable(model):
 
 
 def test_under_ddp(ranks):
-    assert ranks(2).run(use_under_ddp) == [set(trainable(build("stacked", "frozen")))] * 2
+    assert ranks(2).run(use_under_ddp) == [set(trainable(build("grouped", "frozen")))] * 2
 
 
 def select(*arguments):

@@ -120,7 +120,7 @@ def in_memory(kind, format, mode):
 
 @pytest.mark.parametrize(
     ("kind", "format", "mode", "size"),
-    [("listed", "int4", "lora", 2), ("listed", "bf16", "frozen", 1), ("transposed", "int8", "frozen", 4)],
+    [("module_list", "int4", "lora", 2), ("module_list", "bf16", "frozen", 1), ("transposed", "int8", "frozen", 4)],
 )
 def test_a_model_built_in_memory_takes_the_format_too(ranks, kind, format, mode, size):
     expected = train_plain(rounded_to(build(kind, mode, experts=3), format))

@@ -18,7 +18,7 @@ from helpers.training import (
     train_prepared,
 )
 
-KINDS = ["qwen", "granite", "gpt_oss", "stacked", "transposed", "listed"]
+KINDS = ["qwen", "granite", "gpt_oss", "grouped", "transposed", "module_list"]
 MODES = ["frozen", "lora", "full"]
 
 
@@ -33,7 +33,7 @@ def test_matches_plain_pytorch(ranks, kind, mode, size):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 @pytest.mark.parametrize(
     "layout",
     [{"experts": 6}, {"experts": 2}, {"experts": 7, "reachable": 2}],
@@ -47,7 +47,7 @@ def test_three_ranks(ranks, kind, mode, layout):
 @pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
-@pytest.mark.parametrize(("kind", "mode"), [("qwen", "lora"), ("gpt_oss", "full"), ("listed", "lora")])
+@pytest.mark.parametrize(("kind", "mode"), [("qwen", "lora"), ("gpt_oss", "full"), ("module_list", "lora")])
 def test_gradient_checkpointing(ranks, kind, mode, checkpointing, size):
     options = {"kind": kind, "mode": mode, "experts": 9}
     records = ranks(size).run(train, options | {"checkpointing": checkpointing}, gradient_accumulation_steps=6)
@@ -55,7 +55,7 @@ def test_gradient_checkpointing(ranks, kind, mode, checkpointing, size):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("kind", ["granite", "listed"])
+@pytest.mark.parametrize("kind", ["granite", "module_list"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -74,9 +74,9 @@ def test_with_other_features(ranks, kind, options):
     assert_matches(ranks(2).run(train, {"kind": kind}, **options), train_plain(build(kind)))
 
 
-def test_fsdp_unit_inside_a_block_of_listed_experts(ranks):
+def test_fsdp_unit_inside_a_block_of_module_list_experts(ranks):
     fsdp = {"transformer_cls_names_to_wrap": ["Mlp"]}
-    options = {"kind": "listed", "experts": 9}
+    options = {"kind": "module_list", "experts": 9}
     records = ranks(2).run(train, options, fsdp=fsdp, gradient_accumulation_steps=6)
     assert_matches(records, train_plain(build(**options)))
 
@@ -87,7 +87,7 @@ def train_with_adagrad(kind):
     return train_prepared(accelerator, *accelerator.prepare(model, optimizer))
 
 
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_optimizer_with_state_before_its_first_step(ranks, kind):
     model = build(kind)
     expected = train_plain(model, optimizer=torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1))
@@ -97,7 +97,7 @@ def test_optimizer_with_state_before_its_first_step(ranks, kind):
 @pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("kind", ["granite", "listed"])
+@pytest.mark.parametrize("kind", ["granite", "module_list"])
 def test_mixed_precision_from_a_bf16_checkpoint(ranks, kind, mode, size):
     # Two experts, both always chosen: rounding cannot change the routing.
     options = {"kind": kind, "mode": mode, "experts": 2, "dtype": torch.bfloat16}
@@ -119,7 +119,7 @@ def held_by_this_rank(options):
     return accelerate_kt.describe(model), stored
 
 
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_each_rank_holds_its_share(ranks, kind):
     options = {"kind": kind, "experts": 5}
     alone, total = held_by_this_rank(options)

@@ -76,22 +76,22 @@ def routed_tokens():
 
 
 def test_another_librarys_replay_that_routes_differently_is_refused():
-    experts, (tokens, choices, weights), saved = make_accelerator().prepare(StackedExperts(4)), routed_tokens(), []
+    experts, (tokens, topk_ids, weights), saved = make_accelerator().prepare(StackedExperts(4)), routed_tokens(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or len(saved) - 1, lambda at: saved[at]):
-        first = experts(tokens, choices, weights)
+        first = experts(tokens, topk_ids, weights)
         saved.clear()
-        experts(tokens, choices.flip(0), weights)
+        experts(tokens, topk_ids.flip(0), weights)
     with pytest.raises(RuntimeError, match="routed its tokens differently"):
         first.sum().backward()
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_the_caller_may_overwrite_the_experts_inputs(kind, is_checkpointed):
     def gradient(model):
         def block(x):
             h, scales = x * 1, weights.clone()
-            h += model.experts(h, choices, scales) if kind == "stacked" else model.experts[0](h)
+            h += model.experts(h, topk_ids, scales) if kind == "grouped" else model.experts[0](h)
             scales.zero_()
             return h.square()
 
@@ -102,8 +102,8 @@ def test_the_caller_may_overwrite_the_experts_inputs(kind, is_checkpointed):
         def forward(self, x, index, weights):
             return super().forward(x.clone(), index, weights.clone())
 
-    tokens, choices, weights = routed_tokens()
-    experts = Gathering(4) if kind == "stacked" else nn.ModuleList([Mlp(), Mlp()])
+    tokens, topk_ids, weights = routed_tokens()
+    experts = Gathering(4) if kind == "grouped" else nn.ModuleList([Mlp(), Mlp()])
     plain = nn.ModuleDict({"experts": experts}).requires_grad_(False)
     torch.testing.assert_close(gradient(make_accelerator().prepare(copy.deepcopy(plain))), gradient(plain))
 
@@ -170,7 +170,7 @@ def loss_that_reads_parameters(model, ids):
 
 
 def test_parameters_that_are_both_read_and_called(ranks):
-    assert_same_gradients(ranks(2), functools.partial(build, "stacked"), loss_that_reads_parameters)
+    assert_same_gradients(ranks(2), functools.partial(build, "grouped"), loss_that_reads_parameters)
 
 
 def mask(grad):
@@ -187,7 +187,7 @@ def masked(kind, mode):
 
 @pytest.mark.parametrize(
     ("kind", "mode", "size"),
-    [("stacked", "full", 1), ("stacked", "full", 2), ("qwen", "lora", 2), ("listed", "full", 2)],
+    [("grouped", "full", 1), ("grouped", "full", 2), ("qwen", "lora", 2), ("module_list", "full", 2)],
 )
 def test_gradient_hooks_from_before_prepare(ranks, kind, mode, size):
     assert_same_gradients(ranks(size), functools.partial(masked, kind, mode), usual_loss)
@@ -199,7 +199,7 @@ def hook_late(model, ids):
 
 
 def watched_by_rank_0():
-    model = build("stacked")
+    model = build("grouped")
     if not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         model.layers[0].experts.down_proj.register_hook(lambda grad: None)
     return model
@@ -210,7 +210,7 @@ def test_gradient_hooks_on_one_rank_and_after_prepare(ranks):
 
 
 def hook_after_accumulation():
-    model = build("stacked")
+    model = build("grouped")
     if torch.distributed.get_rank():
         model.layers[1].experts.down_proj.register_post_accumulate_grad_hook(print)
     with pytest.raises(
@@ -241,21 +241,21 @@ def clipped_in_two_steps(kind, is_plain=False):
     usual_loss(model, batch(0) if is_plain else batch(0).chunk(2)[accelerator.process_index]).backward()
     grads = [p.grad.detach() for p in model.parameters() if p.grad is not None]
     norms = [get_total_norm(grads), get_total_norm(grads, torch.inf), get_total_norm(model.parameters())]
-    if kind == "listed" and not is_plain:
+    if kind == "module_list" and not is_plain:
         with pytest.raises(ValueError, match="not copies"):
             get_total_norm([grad.clone() for grad in grads])
     clip_grads_with_norm_(model.parameters(), 0.1, norms[0])
     return norms, gradients(model)
 
 
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_get_total_norm_and_clip_grads_with_norm(ranks, kind):
     norms, grads = clipped_in_two_steps(kind, is_plain=True)
     (first, own), (second, others) = ranks(2).run(clipped_in_two_steps, kind)
     torch.testing.assert_close([first, second, own | others], [norms, norms, grads])
 
 
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_second_derivatives_and_jvp_are_refused(kind):
     block, x = make_accelerator().prepare(build(kind)).layers[0], torch.randn(1, 6, WIDTH, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"no second derivatives.*KT off"):
@@ -268,11 +268,11 @@ def test_second_derivatives_and_jvp_are_refused(kind):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [torch.jit.trace, lambda module, inputs: make_fx(module)(*inputs)], ids=["jit", "fx"])
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_tracing_is_refused(kind, trace):
     experts = make_accelerator().prepare(build(kind, "frozen")).layers[0].experts
     with pytest.raises(RuntimeError, match="cannot be traced"):
-        trace(*((experts, routed_tokens()) if kind == "stacked" else (experts[0], routed_tokens()[:1])))
+        trace(*((experts, routed_tokens()) if kind == "grouped" else (experts[0], routed_tokens()[:1])))
 
 
 def rename_the_flag(wrappers, patch):

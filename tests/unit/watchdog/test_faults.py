@@ -137,13 +137,13 @@ def train_on_varying_lengths(model_options, layers):
 
 
 LONG_RUNS = {
-    "stacked": (2, {"kind": "stacked"}, 1),
-    "listed": (2, {"kind": "listed", "experts": 2}, 1),
+    "grouped": (2, {"kind": "grouped"}, 1),
+    "module_list": (2, {"kind": "module_list", "experts": 2}, 1),
     "alone": (1, {"kind": "qwen", "mode": "lora"}, None),
 }
 
 
-@pytest.mark.parametrize("name", LONG_RUNS if EVERY_CASE else ["stacked"])
+@pytest.mark.parametrize("name", LONG_RUNS if EVERY_CASE else ["grouped"])
 def test_memory_does_not_grow_in_500_steps(ranks, monkeypatch, name):
     monkeypatch.setattr("helpers.ranks.TIMEOUT", 1200)  # thousands of collectives are slow on a busy machine
     size, *options = LONG_RUNS[name]

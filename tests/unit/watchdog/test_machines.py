@@ -92,7 +92,7 @@ def counted(accelerator, work):
 
 
 def count_a_layer(tokens, dtype, replays):
-    accelerator, model, _ = prepared({"kind": "stacked", "experts": 12})
+    accelerator, model, _ = prepared({"kind": "grouped", "experts": 12})
     experts = model.layers[0].experts
     states, weights = (torch.randn(tokens, width, dtype=dtype, requires_grad=True) for width in (WIDTH, 3))
     arguments = states, torch.rand(tokens, 12).topk(3).indices, weights
@@ -110,7 +110,7 @@ def test_the_formula_for_tokens_matches_the_bytes_on_the_wire(ranks, size, dtype
 
 
 def count_a_step(frozen):
-    accelerator, model = make_accelerator(), build("stacked")
+    accelerator, model = make_accelerator(), build("grouped")
     model.layers[0].ballast = torch.nn.Parameter(torch.zeros(frozen), requires_grad=False)
     model = accelerator.prepare(model)
     return counted(accelerator, lambda: model(input_ids=batch(0), labels=batch(0))["loss"].backward())

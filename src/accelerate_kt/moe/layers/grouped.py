@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from accelerate_kt.kernels.precision import precision_of, without_autocast
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.lora import GroupedLora
-from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
+from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hooks
 from accelerate_kt.moe.layers.probe import DOWN, infer_formula, run_with_post_norm, up_name
 from accelerate_kt.moe.ops.autograd import Options, require_untraced, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
@@ -139,7 +139,7 @@ class _ForwardGuard:
         """Replace a new `forward` by the engine's, or raise if they differ. A wrapper that calls the engine stays."""
         layer, module = self._layer, self._layer.module
         with torch.inference_mode(False):
-            undispatch({slot.module for slot in layer.slots()})
+            remove_offload_hooks({slot.module for slot in layer.slots()})
             keep_on_host(layer.slots())
         self._is_probing = True
         try:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from accelerate_kt.kernels.precision import precision_of, without_autocast
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.gpu_only_code import REFUSALS, drop_hub_kernels, gpu_device
-from accelerate_kt.moe.layers.placement import keep_on_host, undispatch
+from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hooks
 from accelerate_kt.moe.ops.autograd import Options, linear
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.recompute import ActivationCache
@@ -84,7 +84,7 @@ class ModuleListExperts(ExpertLayer):
         """Wrap whatever is now each expert's `forward`, since another library can replace it at any time."""
         if any(marker(part, "_hf_hook") for part in self._linears):
             with torch.inference_mode(False):
-                undispatch(self.module.modules())
+                remove_offload_hooks(self.module.modules())
                 keep_on_host(self.slots())
         for part, forward in self._linears.items():
             takes_hub_kernels = hasattr(type(part), "kernel_layer_name")

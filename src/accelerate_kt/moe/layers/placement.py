@@ -35,7 +35,7 @@ class _ApplyOnHost:
         return nn.Module._apply(self._module, convert_type, recurse=False)
 
 
-def undispatch(modules: Iterable[nn.Module]) -> None:
+def remove_offload_hooks(modules: Iterable[nn.Module]) -> None:
     """Remove the hooks with which Accelerate spreads or offloads these modules. Offloaded weights come to the host."""
     for module in modules:
         if (outer := marker(module, "_hf_hook")) is None:

@@ -39,18 +39,18 @@ class Routing(NamedTuple):
     above: float = 1  # and how many after its last expert. Transformers marks an unused choice with the first.
     takes_negative_weights: bool = True
 
-    def error_for(self, layer: str, experts: int, topk_ids: Tensor, weights: Tensor) -> str | None:
+    def error_for(self, layer: str, experts: int, topk_ids: Tensor, topk_weights: Tensor) -> str | None:
         """Say why the engine would get this routing wrong, or return None. Both tensors are [tokens, top_k]."""
         lowest, highest = map(int, topk_ids.aminmax()) if topk_ids.numel() else (0, 0)
         if lowest < -self.below or highest >= experts + self.above:
             is_outside = (topk_ids < -self.below) | (topk_ids >= experts + self.above)
-            if len(used := topk_ids[is_outside & (weights.detach().cpu() != 0)]):
+            if len(used := topk_ids[is_outside & (topk_weights.detach().cpu() != 0)]):
                 return (
                     f"`{layer}` has {experts} experts, but a token was routed to index {int(used[0])}, which its own "
-                    "forward pass does not simply skip. Mend the router, or compute such an expert (an identity, say) "
+                    "forward pass does not simply skip. Fix the router, or compute such an expert (an identity, say) "
                     "outside this module and pass 0 as its weight."
                 )
-        if not self.takes_negative_weights and (weights < 0).any():
+        if not self.takes_negative_weights and (topk_weights < 0).any():
             return (
                 f"`{layer}` got a negative routing weight, which its own forward pass treats in a way that the expert "
                 "engine does not. Change such weights before you pass them to this module."
@@ -67,9 +67,9 @@ class _RoutingProbe:
         self._generator = torch.Generator().manual_seed(1)
 
     def agrees_on_all_weights(self) -> bool:
-        weights = torch.tensor(_WEIGHTS, dtype=torch.float32)[:, : self._experts]
-        topk_ids = torch.tensor([0, self._experts - 1])[: self._experts].repeat(len(weights), 1)
-        return self._agrees(topk_ids, weights)
+        topk_weights = torch.tensor(_WEIGHTS, dtype=torch.float32)[:, : self._experts]
+        topk_ids = torch.tensor([0, self._experts - 1])[: self._experts].repeat(len(topk_weights), 1)
+        return self._agrees(topk_ids, topk_weights)
 
     def agrees_on_every_expert(self) -> bool:
         return all(self._agrees(topk_ids) for topk_ids in self._pairs(self._experts).split(32))
@@ -77,10 +77,10 @@ class _RoutingProbe:
     def agrees_on_gradients(self) -> bool:
         """Compare the gradients of the tokens and of the routing weights. Values alone do not show a `detach`."""
         with torch.enable_grad():
-            tokens, topk_ids, weights = self._batch(self._pairs(4))
-            inputs, grads = [tokens.requires_grad_(), weights.requires_grad_()], []
+            tokens, topk_ids, topk_weights = self._batch(self._pairs(4))
+            inputs, grads = [tokens.requires_grad_(), topk_weights.requires_grad_()], []
             for forward in (self._ours, self._theirs):
-                if not (outputs := forward(tokens.clone(), topk_ids, weights.clone())).requires_grad:
+                if not (outputs := forward(tokens.clone(), topk_ids, topk_weights.clone())).requires_grad:
                     return False
                 try:
                     grads.append(torch.autograd.grad(outputs, inputs, tokens.detach(), materialize_grads=True))
@@ -114,14 +114,16 @@ class _RoutingProbe:
 
     def _batch(self, topk_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = torch.randn(len(topk_ids), self._hidden, generator=self._generator, dtype=torch.float32)
-        weights = torch.rand(topk_ids.shape, generator=self._generator, dtype=torch.float32) + 0.5
-        return tokens * 2 / self._hidden**0.5, topk_ids, weights
+        topk_weights = torch.rand(topk_ids.shape, generator=self._generator, dtype=torch.float32) + 0.5
+        return tokens * 2 / self._hidden**0.5, topk_ids, topk_weights
 
-    def _agrees(self, topk_ids: Tensor, weights: Tensor | None = None) -> bool:
+    def _agrees(self, topk_ids: Tensor, topk_weights: Tensor | None = None) -> bool:
         tokens, _, usual = self._batch(topk_ids)
-        weights = usual if weights is None else weights
-        sizes = weights.abs().amax(1, keepdim=True).clamp(min=1e-30)
-        ours, theirs = (forward(tokens.clone(), topk_ids, weights.clone()) for forward in (self._ours, self._theirs))
+        topk_weights = usual if topk_weights is None else topk_weights
+        sizes = topk_weights.abs().amax(1, keepdim=True).clamp(min=1e-30)
+        ours, theirs = (
+            forward(tokens.clone(), topk_ids, topk_weights.clone()) for forward in (self._ours, self._theirs)
+        )
         return self._are_close(ours / sizes, theirs / sizes)
 
     def _are_close(self, ours: Tensor, theirs: Tensor) -> bool:
@@ -175,15 +177,19 @@ def up_name(module: nn.Module) -> str | None:
     return next((name for name in ("gate_up_proj", "up_proj") if {name, DOWN} <= stacks), None)
 
 
-def run_with_post_norm(module: Any, run: RoutedForward, tokens: Tensor, topk_ids: Tensor, weights: Tensor) -> Tensor:
+def run_with_post_norm(
+    module: Any, run: RoutedForward, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor
+) -> Tensor:
     """Compute the module's result [tokens, hidden] with `run`, adding the norm after each expert if it has one."""
     if not getattr(module, "has_post_expert_norm", False):
-        return run(tokens, topk_ids, weights)
+        return run(tokens, topk_ids, topk_weights)
     # The norm comes before the weighting and belongs to the dense part, so each choice is run as a token of its own.
     single = topk_ids.reshape(-1, 1)
-    outputs = run(tokens.repeat_interleave(topk_ids.shape[1], dim=0), single, torch.ones_like(weights).reshape(-1, 1))
+    outputs = run(
+        tokens.repeat_interleave(topk_ids.shape[1], dim=0), single, torch.ones_like(topk_weights).reshape(-1, 1)
+    )
     normed = module._apply_post_expert_norm(outputs, single.flatten().clamp(max=len(module.down_proj) - 1))
-    return (normed.view(*topk_ids.shape, tokens.shape[1]) * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+    return (normed.view(*topk_ids.shape, tokens.shape[1]) * topk_weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
 
 def infer_formula(name: str, module: nn.Module, up: str) -> Formula:
@@ -307,13 +313,15 @@ def _errors(module: Any, up: str, forward: RoutedForward) -> tuple[dict[Formula,
         # Many tokens for two experts show a capacity limit. Transformers' interface, which sets `has_gate`, has none.
         sizes = torch.tensor(_TOKEN_SIZES * (1 if hasattr(module, "has_gate") else 64), dtype=torch.float32)
         topk_ids = torch.tensor([[0, num_experts - 1], [num_experts - 1, 0]] * (len(sizes) // 2))[:, :num_experts]
-        weights = torch.rand(topk_ids.shape, generator=generator, dtype=torch.float32) + 0.5
+        topk_weights = torch.rand(topk_ids.shape, generator=generator, dtype=torch.float32) + 0.5
         for formula in _candidates(module, up):
             try:
                 ours, hidden = _on_engine(module, up, formula)
                 tokens = torch.randn(len(sizes), hidden, generator=generator, dtype=torch.float32)
                 tokens *= sizes[:, None] / hidden**0.5
-                errors[formula] = _relative_error(ours(tokens, topk_ids, weights), forward(tokens, topk_ids, weights))
+                errors[formula] = _relative_error(
+                    ours(tokens, topk_ids, topk_weights), forward(tokens, topk_ids, topk_weights)
+                )
             except Exception as error:  # a wrong guess fails in whatever way the module's own code does
                 failure = error
             if errors.get(formula, math.inf) <= _TOLERANCE:

@@ -30,7 +30,7 @@ from accelerate_kt.utils.host_memory import empty_beside, recycled_on_host
 
 
 class Options(NamedTuple):
-    """What a pass may use besides the host's own cores."""
+    """The optional streamer, activation cache and token dispatcher of one pass."""
 
     streamer: DeviceExecutor | None = None
     cache: ActivationCache | None = None
@@ -137,6 +137,8 @@ class _Experts(torch.autograd.Function):
 
 
 class _Linear(torch.autograd.Function):
+    """One linear layer of one expert, from [rows, in] to [rows, out]."""
+
     @staticmethod
     def forward(ctx: Context, executor: Executor, lookup: Lookup, inputs: Tensor, *stacks: Weights | None) -> Tensor:
         ctx.executor = executor

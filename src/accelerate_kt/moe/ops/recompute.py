@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from accelerate_kt.quantization.base import QuantizedTensor, Weights
+from accelerate_kt.utils.record import record_of, update_record
 from accelerate_kt.utils.write_tracking import read_address
 
 _WAITING = 8  # cached passes under reentrant checkpointing, which has no graph yet that could own them
@@ -61,7 +62,7 @@ def save_routed(
     if _is_checkpointing():
         carrier = torch.empty(1, device="cpu")
         # On the storage, which is all that checkpointing keeps of a tensor.
-        vars(carrier.untyped_storage())["bundle"] = [tensor.detach() for tensor in routed], plan
+        update_record(carrier.untyped_storage(), routed=([tensor.detach() for tensor in routed], plan))
         ctx.topk_ids = None
         save_weights(ctx, *stacks, carrier)
     else:  # one by one, so that hooks can offload them
@@ -74,7 +75,7 @@ def saved_routed(ctx: Context) -> tuple[list[Any], list[Tensor], Any]:
     values = saved_weights(ctx)
     stacks, (first, *routed) = values[: ctx.stack_count], values[ctx.stack_count :]
     if ctx.topk_ids is None:
-        routed, plan = first.untyped_storage().bundle
+        routed, plan = record_of(first.untyped_storage())["routed"]
         return stacks, routed, plan
     if not torch.equal(first, ctx.topk_ids):
         raise RuntimeError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from accelerate_kt.kernels.precision import compute_type
+from accelerate_kt.kernels.precision import compute_dtype
 from accelerate_kt.moe.ops.mlp import Group, Projection, Sinks
 from accelerate_kt.quantization.base import Weights
 
@@ -55,7 +55,7 @@ class HostExecutor:
     device, keeps_activations = torch.device("cpu"), True
 
     def compute_dtype(self, precision: torch.dtype) -> torch.dtype:
-        return compute_type(precision)
+        return compute_dtype(precision)
 
     def stage(
         self, group: Group, stacks: Stacks, dtype: torch.dtype, sinks: Sinks = ()
@@ -70,9 +70,9 @@ HOST = HostExecutor()
 
 
 class DeviceExecutor(Executor, Protocol):
-    """An executor that pays only for busy experts."""
+    """An executor on a GPU, which gets the experts that have at least `threshold` tokens."""
 
-    threshold: float  # the fewest tokens that an expert must have
+    threshold: float
 
 
 class Step(NamedTuple):

@@ -1,7 +1,7 @@
 """A parameter with a weight's shape and dtype and no memory, whose values are on disk, downcast or quantized.
 
 PEFT, Trainer and optimizers see an ordinary parameter, and every operation on it gets real values from its
-`WeightStorage`. Whether the weight then becomes plain depends on the values, never on the operation's name.
+`WeightStorage`. The weight becomes plain if that changes its values, keeps their address or records their gradient.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
-from accelerate_kt.patches.instances import PARAMETER_CLASS, STORAGE_CLASS
+from accelerate_kt.patches.instances import DATA_ASSIGNMENT, PARAMETER_CLASS, STORAGE_CLASS
 
 if TYPE_CHECKING:
     from accelerate_kt.moe.weights.states import WeightStorage
@@ -216,7 +216,7 @@ def _call_on_values(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
         storage = parameter.weight_storage
         trains = _records_grad(parameter) and not storage.is_quantized
         if storage.plain is not None or not storage.is_in_memory or trains:
-            make_plain(parameter, storage.materialize())
+            make_plain(parameter, storage.to_plain())
             return parameter
         loans.append((parameter, copy := storage.borrow(), copy._version))
         return copy
@@ -236,7 +236,7 @@ def _call_on_values(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
 def _after_write(parameter: LazyParameter, copy: Tensor) -> Tensor:
     """Return the parameter as the result of an in-place operation on its copy, which `set_` can give new memory."""
     if not copy.is_set_to(parameter.weight_storage.borrow()):
-        parameter.weight_storage.materialize()
+        parameter.weight_storage.to_plain()
         make_plain(parameter, copy)
     return parameter
 
@@ -251,8 +251,8 @@ def _assign(target: LazyParameter, values: Tensor) -> None:
 
 
 def _lasting_values(parameter: LazyParameter) -> Tensor:
-    """Return values for code that keeps their address. A view borrows them; a parameter would never give them back."""
-    return parameter.weight_storage.borrow() if parameter.is_view else parameter.weight_storage.materialize()
+    """Return values whose address stays valid. A view borrows them, and a parameter is made plain."""
+    return parameter.weight_storage.borrow() if parameter.is_view else parameter.weight_storage.to_plain()
 
 
 def _is_other_float(dtype: torch.dtype, present: torch.dtype) -> bool:
@@ -291,6 +291,4 @@ def _before_assignment(target: Tensor, source: Tensor) -> bool:
         return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 
 
-# Only tensors with a `__torch_dispatch__` have this key.
-_library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _before_assignment, "PythonTLSSnapshot")
+DATA_ASSIGNMENT.install(_before_assignment)

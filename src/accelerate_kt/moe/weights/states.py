@@ -34,49 +34,32 @@ _COMPACT = frozenset({State.DOWNCAST, State.QUANTIZED})
 _IN_MEMORY = _COMPACT | {State.PLAIN}
 
 
+@enum.unique
 class Move(enum.Enum):
-    """The allowed changes of state: from which states, to which, and who makes each and when."""
+    """The allowed changes of state: from which states, to which, and who makes each."""
 
-    STORE = (
-        {State.ON_DISK, *_IN_MEMORY},
-        _IN_MEMORY,
-        "`materialize`, in `prepare` or at an earlier forward pass, puts it into its storage format",
-    )
-    REOPEN = (
-        _COMPACT,
-        {State.ON_DISK},
-        "`materialize` goes back to the files, if the weight was stored earlier for another use",
-    )
-    SPLIT = (
-        {State.ON_DISK, State.PLAIN},
-        {State.PLAIN, State.REMOTE},
-        "`materialize`, on several ranks, receives this rank's part from rank 0, or gives up another rank's expert",
-    )
-    UPCAST = (
-        _COMPACT,
-        {State.PLAIN},
-        "the engine, before the weight trains, is merged into, is loaded into or is sent to other ranks",
-    )
-    USE = (
-        {State.ON_DISK},
-        {State.PLAIN},
-        "other code uses the values, so all of them are read, as stock loading would have done",
-    )
-    EDIT = (
-        _COMPACT,
-        {State.PLAIN},
-        "other code changes the values, keeps their address, or records the gradient of a downcast weight",
-    )
+    # `materialize`, in `prepare` or at an earlier forward pass, puts it into its storage format.
+    STORE = {State.ON_DISK, *_IN_MEMORY}, _IN_MEMORY, "`materialize`"
+    # `materialize` goes back to the files, if the weight was stored earlier for another use.
+    REOPEN = _COMPACT, {State.ON_DISK}, "`materialize`"
+    # `materialize`, on several ranks, receives this rank's part from rank 0, or gives up another rank's expert.
+    SPLIT = {State.ON_DISK, State.PLAIN}, {State.PLAIN, State.REMOTE}, "`materialize`"
+    # The engine, before the weight trains, is merged into, is loaded into or is sent to other ranks.
+    UPCAST = _COMPACT, {State.PLAIN}, "the engine"
+    # Other code uses the values, so all of them are read, as stock loading would have done.
+    USE = {State.ON_DISK}, {State.PLAIN}, "other code"
+    # Other code changes the values, keeps their address, or records the gradient of a downcast weight.
+    EDIT = _COMPACT, {State.PLAIN}, "other code"
 
-    def __init__(self, sources: set[State], targets: set[State], when: str) -> None:
-        self.sources, self.targets, self.when = sources, targets, when
+    def __init__(self, sources: set[State], targets: set[State], mover: str) -> None:
+        self.sources, self.targets, self.mover = sources, targets, mover
 
     def check(self, source: State, target: State) -> None:
         """Raise unless this move leads from `source` to `target`."""
         if source not in self.sources or target not in self.targets:
             raise RuntimeError(
-                f"An expert weight that is {source.value} cannot become {target.value} by the move {self.name}. This "
-                "is a bug in accelerate-kt. Please report it."
+                f"An expert weight that is {source.value} cannot become {target.value} by the move {self.name}, "
+                f"which {self.mover} makes. This is a bug in accelerate-kt. Please report it."
             )
 
 
@@ -115,7 +98,7 @@ def split(whole: nn.Parameter, part: nn.Parameter) -> None:
 def upcast(parameter: Tensor) -> None:
     """Make a downcast or quantized weight plain, in place and in the parameter's dtype. Leave any other as it is."""
     if (storage := lazy.storage_of(parameter)) and storage.is_in_memory:
-        storage.materialize(Move.UPCAST)
+        storage.to_plain(Move.UPCAST)
         lazy.sync(parameter)
 
 
@@ -192,7 +175,7 @@ class WeightStorage(ABC):
         earlier_dtypes = self.earlier_dtypes if dtype == self.dtype else (*self.earlier_dtypes, self.dtype)
         return dataclasses.replace(self, dtype=dtype, earlier_dtypes=earlier_dtypes)
 
-    def materialize(self, move: Move | None = None) -> Tensor:
+    def to_plain(self, move: Move | None = None) -> Tensor:
         """Make the weight plain, and return its values. Without `move`, other code is the cause."""
         if self.plain is None:
             (move or (Move.EDIT if self.is_in_memory else Move.USE)).check(self.state, State.PLAIN)
@@ -202,7 +185,7 @@ class WeightStorage(ABC):
     def borrow(self) -> Tensor:
         """Lend the values to other code, which may write to them for as long as it keeps any view of them."""
         if self.plain is not None or not self.is_in_memory:
-            return self.materialize().detach()
+            return self.to_plain().detach()
         if self._copy is None:
             for other in list(_lenders):  # so that a loop over all weights holds one copy at a time
                 if not other.is_borrowed():
@@ -228,7 +211,7 @@ class WeightStorage(ABC):
     def reconcile(self) -> None:
         """Keep the upcast copy as the plain weight if it was edited. Otherwise free it, once nobody uses it."""
         if self.is_edited():
-            self.materialize()
+            self.to_plain()
         if not self.is_borrowed():
             self._copy = None
             _lenders.discard(self)

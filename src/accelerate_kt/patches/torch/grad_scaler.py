@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.amp import grad_scaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from accelerate_kt.patches.instances import LOSS_SCALE_TO_HOST
 from accelerate_kt.patching.patch import Original, apply_module, around
 
 
 @functools.cache
 def apply_patches() -> None:
     apply_module(__name__, aliases_in=grad_scaler.__name__)
-    register_optimizer_step_pre_hook(_bring_scale_to_host)
+    LOSS_SCALE_TO_HOST.install(_bring_scale_to_host)
 
 
 @around(

@@ -38,7 +38,7 @@ def apply_patches() -> None:
 
 
 def patch_loading_once_imported() -> None:
-    """Apply these patches now if Transformers' models are imported, and otherwise have the start-up hook do it then."""
+    """Apply these patches now if Transformers' models are imported, and otherwise have the startup hook do it then."""
     hook.uses_kt = True
     if _MODULE in sys.modules:
         apply_patches()

@@ -125,7 +125,7 @@ def _save_training_state(
         one_name_each = {id(value): (name, value) for name, value in plan.entries().items()}
         weights = {name: dequantized(value).detach().cpu().contiguous() for name, value in one_name_each.values()}
         save(weights, Path(output_dir, TRAINED_WEIGHTS), safe_serialization=True)
-    with fsdp.following([plan], transformers.trainer):
+    with fsdp.saving_by_plan([plan], transformers.trainer):
         save_optimizer(output_dir)
 
 
@@ -182,7 +182,9 @@ def train(
     run = Path(self.args.output_dir or ".")
     folder = commit.latest_on_rank_0(run, "-") if resume_from_checkpoint is True else resume_from_checkpoint
     if folder is None:
-        raise ValueError(f"{self.args.output_dir} holds no whole checkpoint. Start without `resume_from_checkpoint`.")
+        raise ValueError(
+            f"{self.args.output_dir} holds no complete checkpoint. Start without `resume_from_checkpoint`."
+        )
     checkpoint = Checkpoint(self.accelerator, Path(folder))
     checkpoint.announce_other_ranks()
     update_record(self, resumed_checkpoint=checkpoint)
@@ -226,7 +228,7 @@ def _load_weights(trainer: Trainer, folder: StrPath | None, with_optimizer: bool
 def load_weights(original: Original, self: Trainer, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
     if uses_kt(self) and not self.is_fsdp_enabled:  # Trainer does not move a quantized model, so it may still be plain
         place_experts(self.accelerator, _model_of(self))
-        base_model.record_baselines(_model_of(self))  # Trainer prepares it only afterwards
+        base_model.record_baselines(_model_of(self))  # Trainer prepares it only afterward
     is_resuming = record_of(self).get("resumed_checkpoint") is not None
     if not _load_weights(self, resume_from_checkpoint, with_optimizer=is_resuming):
         original(self, resume_from_checkpoint, *args, **kwargs)

@@ -63,7 +63,7 @@ def train_scaling_in_place(kind):
     return train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
 
 
-@pytest.mark.parametrize(("kind", "size"), [("qwen", 1), ("qwen", 2), ("listed", 1)])
+@pytest.mark.parametrize(("kind", "size"), [("qwen", 1), ("qwen", 2), ("module_list", 1)])
 def test_a_model_may_write_into_its_experts_output(ranks, kind, size):
     assert_matches(ranks(size).run(train_scaling_in_place, kind), train_plain(scaling_in_place(kind)))
 
@@ -145,7 +145,7 @@ def clip(kind, how, through_torch):
 
 @pytest.mark.parametrize("through_torch", [False, True])
 @pytest.mark.parametrize("how", ["value", 1, float("inf")])
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_other_ways_to_clip(ranks, kind, how, through_torch):
     model = build(kind)
     model(input_ids=batch(0), labels=batch(0))["loss"].backward()
@@ -158,7 +158,7 @@ def test_other_ways_to_clip(ranks, kind, how, through_torch):
     torch.testing.assert_close(results[0][1] | results[1][1], gradients(model), rtol=1e-4, atol=1e-7)
 
 
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_a_copy_of_a_prepared_model_is_independent(kind):
     accelerator, model, optimizer = prepared({"kind": kind, "mode": "lora"})
     snapshot = copy.deepcopy(model)
@@ -167,7 +167,7 @@ def test_a_copy_of_a_prepared_model_is_independent(kind):
 
 
 @pytest.mark.parametrize("mode", ["frozen", "lora", "full"])
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_one_summary(announced, kind, mode):
     assert accelerate_kt.describe(build(kind, mode)).expert_layers == 0
     accelerator, model, _ = prepared({"kind": kind, "mode": mode})
@@ -190,7 +190,7 @@ def test_settings_reach_the_engine_and_unused_ones_are_named(announced, monkeypa
 
 
 def test_a_list_is_found_by_its_router_whatever_its_name():
-    model = build("listed")
+    model = build("module_list")
     for layer in model.layers:
         layer.mlps = layer._modules.pop("experts")
     assert accelerate_kt.describe(make_accelerator().prepare(model)).expert_layers == 2
@@ -226,12 +226,12 @@ def loop_written_for_ddp(kind, distributed=True):
     return dict(read_weights())
 
 
-@pytest.mark.parametrize("kind", ["granite", "listed"])
+@pytest.mark.parametrize("kind", ["granite", "module_list"])
 def test_habits_from_ddp(ranks, kind):
     torch.testing.assert_close(ranks(2).run(loop_written_for_ddp, kind)[0], loop_written_for_ddp(kind, False))
 
 
-@pytest.mark.parametrize("kind", ["stacked", "listed"])
+@pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_the_default_device_does_not_reach_the_host(kind):
     _, model, _ = prepared({"kind": kind})
     ids, plain = batch(0), build(kind)

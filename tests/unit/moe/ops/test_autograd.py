@@ -40,16 +40,16 @@ def random_case(seed):
     ]
     trainable = [pick.random() < 0.6 for _ in tensors]
     trainable[1] = True
-    # Repeats within a token, and choices that this rank does not hold.
+    # Repeats within a token, and topk_ids that this rank does not hold.
     return tensors, trainable, torch.randint(-1, experts + 1, (tokens, top))
 
 
 def evaluate(function, case, stored, dtype):
-    tensors, trainable, choices = case
+    tensors, trainable, topk_ids = case
     leaves = [
         t if t is None else t.to(stored).to(dtype).requires_grad_(on) for t, on in zip(tensors, trainable, strict=True)
     ]
-    result = function(leaves[0], choices, leaves[1], Projection(*leaves[2:6]), gated, Projection(*leaves[6:]))
+    result = function(leaves[0], topk_ids, leaves[1], Projection(*leaves[2:6]), gated, Projection(*leaves[6:]))
     wanted = [t for t in leaves if t is not None and t.requires_grad]
     upstream = torch.linspace(-1, 1, result.numel()).view_as(result).to(stored).to(dtype)
     return [result, *torch.autograd.grad(result, wanted, upstream)]
@@ -97,8 +97,10 @@ def test_autocast_does_not_reach_inside():
 
 
 def test_bf16_is_upcast_on_a_cpu_without_it_and_fp32_is_never_downcast():
-    assert precision.compute_type(torch.float32) == torch.float32
-    code = "import torch; from accelerate_kt.kernels.precision import compute_type; print(compute_type(torch.bfloat16))"
+    assert precision.compute_dtype(torch.float32) == torch.float32
+    code = (
+        "import torch; from accelerate_kt.kernels.precision import compute_dtype; print(compute_dtype(torch.bfloat16))"
+    )
     older_cpu = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     assert subprocess.check_output([sys.executable, "-c", code], env=older_cpu, text=True).strip() == "torch.float32"
 
@@ -127,9 +129,9 @@ def test_large_gradients_reach_their_parameters_without_a_copy(monkeypatch):
         up.grad = down.grad = None
         places.clear()
         first, second = (autograd.Projection(local_weights(stack)) for stack in (up, down))
-        choices = torch.arange(used)[:, None]
+        topk_ids = torch.arange(used)[:, None]
         autograd.run_experts(
-            torch.randn(used, 512), choices, torch.ones(used, 1), first, swiglu, second
+            torch.randn(used, 512), topk_ids, torch.ones(used, 1), first, swiglu, second
         ).sum().backward()
         assert [up.grad.data_ptr(), down.grad.data_ptr()] == places
         assert up.grad.flatten(1).any(1).tolist() == [expert < used for expert in range(4)]

@@ -28,7 +28,7 @@ def loss(model, step):
 
 
 @pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
-@pytest.mark.parametrize(("kind", "mode"), [("granite", "lora"), ("stacked", "full"), ("listed", "lora")])
+@pytest.mark.parametrize(("kind", "mode"), [("granite", "lora"), ("grouped", "full"), ("module_list", "lora")])
 def test_several_passes_wait_for_one_backward(forwards, kind, mode, checkpointing):
     results = {}
     for policy in ("recompute", "retain"):
@@ -45,7 +45,7 @@ def test_several_passes_wait_for_one_backward(forwards, kind, mode, checkpointin
 def test_a_result_of_other_weights_is_not_used(through):
     results = []
     for policy in ("recompute", "retain"):
-        model = prepare(policy, kind="stacked", checkpointing="reentrant")
+        model = prepare(policy, kind="grouped", checkpointing="reentrant")
         loss(model, 0)  # whose backward pass never comes
         with torch.no_grad():
             through(model.layers[0].experts.gate_up_proj).mul_(2)
@@ -60,7 +60,7 @@ def test_nothing_is_kept_for_long(checkpointing):
         gc.collect()
         return sum(type(each) is recompute._CachedPass and bool(each.outputs) for each in gc.get_objects())
 
-    before, model = kept(), prepare("retain", kind="stacked", checkpointing=checkpointing)
+    before, model = kept(), prepare("retain", kind="grouped", checkpointing=checkpointing)
     loss(model, 0).backward()
     assert kept() == before
     for step in range(20):
@@ -73,7 +73,7 @@ def train_retaining(options):
     return train(options)
 
 
-@pytest.mark.parametrize("kind", ["qwen", "listed"])
+@pytest.mark.parametrize("kind", ["qwen", "module_list"])
 def test_on_two_ranks(ranks, kind):
     options = {"kind": kind, "mode": "lora", "checkpointing": "non-reentrant"}
     assert_matches(ranks(2).run(train_retaining, options), train_plain(build(**options)))

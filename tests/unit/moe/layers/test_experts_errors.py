@@ -33,14 +33,14 @@ def fp8():
     return model
 
 
-def norm_in_a_listed_expert():
-    model = build("listed")
+def norm_in_a_module_list_expert():
+    model = build("module_list")
     model.layers[0].experts[1].norm = nn.LayerNorm(4)
     return model
 
 
 def with_activation(activation):
-    model = build("stacked")
+    model = build("grouped")
     model.layers[1].experts = StackedExperts(4, activation=activation)
     return model
 
@@ -105,7 +105,7 @@ def side_effect():
 
 
 def tied_to_the_dense_part():
-    model = build("listed")
+    model = build("module_list")
     model.layers[0].experts[0].w1.weight = model.layers[0].shared_expert.w1.weight
     return model
 
@@ -133,7 +133,7 @@ def prepare_error(make_model):
         (dense, "no routed experts were found in LlamaForCausalLM", "kt_expert_modules"),
         (extra_scale, "model.layers.1.mlp.experts.down_proj_scale", "dequantized"),
         (fp8, "model.layers.0.mlp.experts.gate_up_proj", "dequantized"),
-        (norm_in_a_listed_expert, "layers.0.experts.1.norm.weight", "move that tensor"),
+        (norm_in_a_module_list_expert, "layers.0.experts.1.norm.weight", "move that tensor"),
         (unusual_activation, "`layers.1.experts` (StackedExperts) does not compute", "_apply_gate"),
         (dropout_inside, "does not compute", "nn.ModuleList"),
         (capacity_limit, "does not compute", "nn.ModuleList"),
@@ -164,7 +164,7 @@ def test_experts_that_are_a_weighted_sum_only_at_times(kind, case):
 
 def route(kind, index, weight):
     """Only the last rank routes so."""
-    accelerator, model = make_accelerator(), build("stacked")
+    accelerator, model = make_accelerator(), build("grouped")
     model.layers[0].experts = kind(4)
     plain, experts = copy.deepcopy(model.layers[0].experts), accelerator.prepare(model).layers[0].experts
     index, weight = (index, weight) if accelerator.is_last_process else (0, 0.5)
@@ -265,7 +265,7 @@ def test_optimizers_that_would_train_the_wrong_tensors(ranks):
 
 
 def run_different_layers():
-    accelerator, model, _ = prepared({"kind": "stacked"})
+    accelerator, model, _ = prepared({"kind": "grouped"})
     experts = model.layers[accelerator.process_index].experts
     with pytest.raises(RuntimeError, match=r"rank 0 runs `layers\.0\.experts`.*rank 1 runs `layers\.1\.experts`"):
         experts(torch.ones(1, 16), torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 2))
@@ -276,8 +276,8 @@ def test_ranks_out_of_step(ranks):
 
 
 def add_adapter_late():
-    _, model, _ = prepared({"kind": "stacked", "mode": "lora"})
-    model.add_adapter("late", lora_config("stacked", target_modules=[]))
+    _, model, _ = prepared({"kind": "grouped", "mode": "lora"})
+    model.add_adapter("late", lora_config("grouped", target_modules=[]))
     model.set_adapter("late")
     with pytest.raises(RuntimeError, match="Add every adapter before `prepare`"):
         model(input_ids=batch(0), labels=batch(0))

@@ -171,6 +171,7 @@ def test_a_weight_makes_only_the_moves_in_the_table(checkpoint, monkeypatch, hel
 
     move = Move.USE if state is State.ON_DISK else Move.EDIT
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=f"{state.value} cannot become plain"):
+        patch.setattr(states, "_lenders", set())  # or an edit that an earlier test left would be refused first
         patch.setattr(move, "sources", set())
         copy.deepcopy(experts.down_proj).add_(1)
     view = experts.down_proj.data.numpy()

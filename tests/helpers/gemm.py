@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from accelerate_kt.kernels import build, grouped_gemm
 from accelerate_kt.kernels.bindings import Gather, ScatterAdd
 from accelerate_kt.moe.ops.mlp import activated, swiglu
-from accelerate_kt.quantization.registry import QUANTIZERS, format_of
+from accelerate_kt.quantization.registry import QUANTIZERS, formats_of
 from helpers.formats import fp8_settings
 
-FORMATS = ["float32", "bfloat16", "float16", "int8", "int4", "fp8", "mxfp4"]
+FORMATS = ["float32", "bfloat16", "float16", "int8", "int4", "fp8", "mxfp4", "nl4", "nvfp4"]
 
 
 SIZES = [2, 6, 16, 30, 64, 130, 300, 1100]  # around a vector, a panel and a block
@@ -26,11 +26,15 @@ def random_stack(format, experts, rows, columns):
         codes = torch.randint(256, weights.shape, dtype=torch.uint8)
         scales = torch.rand(experts, -(-rows // 8), -(-columns // 16)).to(random.choice([torch.float32, torch.float16]))
         values = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
-        return format_of(fp8_settings(8, 16)).view(values, scales)
+        return formats_of(fp8_settings(8, 16))[0].view(values, scales)
     if format == "mxfp4":
         blocks = torch.randint(256, (experts, rows, -(-columns // 32), 16), dtype=torch.uint8)
         scales = torch.randint(120, 130, blocks.shape[:-1], dtype=torch.uint8)
-        return format_of({"quant_method": "mxfp4"}).view(blocks, scales)
+        return formats_of({"quant_method": "mxfp4"})[0].view(blocks, scales)
+    if format == "nvfp4":
+        values = torch.randint(256, (experts, rows, -(-columns // 2)), dtype=torch.uint8)
+        scales = torch.randint(127, (experts, rows, -(-columns // 16)), dtype=torch.uint8).view(torch.float8_e4m3fn)
+        return formats_of({"quant_algo": "NVFP4"})[0].view(values, scales, torch.rand(experts) / 400)
     return weights.to(getattr(torch, format))
 
 

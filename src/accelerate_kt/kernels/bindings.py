@@ -15,7 +15,19 @@ from accelerate_kt.quantization.base import QuantizedTensor, Weights
 from accelerate_kt.utils.host_memory import empty_on_host
 from accelerate_kt.utils.write_tracking import read_address
 
-_ELEMENTS = (torch.float32, torch.bfloat16, torch.float16, "int8", "fp8", "int4", "fp4", torch.uint8)  # as in C++
+# As in C++. The last two are scales only.
+_ELEMENTS = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    "int8",
+    "fp8",
+    "int4",
+    "fp4",
+    "nl4",
+    torch.uint8,
+    "scaled fp8",
+)
 _LANES = 16  # the most values that the kernel dequantizes with one scale
 _LONGEST_ROW = 2**17  # bytes
 
@@ -154,7 +166,7 @@ def _stack(stack: Weights) -> list[int]:
         element = _ELEMENTS.index(stack.dtype)
         return [read_address(stack), 0, element, 0, *stack.shape[1:], *_strides(stack), 0, 0, 1, 1, 0]
     values, scales = stack.values, stack.scales
-    elements = _ELEMENTS.index(stack.format.element), _ELEMENTS.index(scales.dtype)
+    elements = _ELEMENTS.index(stack.format.element), _ELEMENTS.index(stack.format.scale_element or scales.dtype)
     sizes = values.shape[1], stack.columns, *_strides(values), *_strides(scales), stack.block_rows, stack.block_columns
     return [read_address(values), read_address(scales), *elements, *sizes, 0]
 

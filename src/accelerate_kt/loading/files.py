@@ -1,5 +1,6 @@
 """Listing the tensors in a model's safetensors files, each with a function that reads it later."""
 
+import itertools
 import json
 import os
 import threading
@@ -13,12 +14,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from accelerate_kt.kernels.grouped_gemm import upcast_expert
+from accelerate_kt.loading.decompress import decompressed
 from accelerate_kt.quantization.base import CheckpointFormat, QuantizedTensor
+from accelerate_kt.quantization.registry import Settings, formats_of, needs_decompressing
 from accelerate_kt.utils.paths import require_inside
 
 _QUANTIZATION_SUFFIXES = (
-    *("_scale_inv", "weight_scale", "weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks"),
+    *("_scale_inv", "weight_scale", "weight_scale_2", "weight_global_scale", ".qscale_weight", "pre_quant_scale"),
+    *("weight_packed", "weight_zero_point", "weight_g_idx", "input_scale", "_blocks"),
 )
+# Beside a quantized weight, for servers that quantize activations and the KV cache too. Training does not.
+_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "qscale_act", "k_scale", "v_scale")
 _MAPPED_BYTES = 2**25  # that are read through one memory map
 _REMEDY = "Download or copy it again."
 
@@ -30,6 +36,8 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype
     read: Callable[[], Tensor]  # do not write into the result
     read_quantized: Callable[[], QuantizedTensor] | None = None  # if it is quantized
+    format: CheckpointFormat | None = None
+    experts: tuple["StoredTensor", ...] = ()  # if it is a stack that the files hold in parts
 
     @property
     def nbytes(self) -> int:
@@ -58,21 +66,40 @@ def open_shards(files: Sequence[str], index: Mapping[str, str]) -> Tensors:
     return tensors
 
 
-def dequantized(tensors: Tensors, format: CheckpointFormat, dtype: torch.dtype, remedy: str) -> Tensors:
-    """Replace the values and scales of each quantized weight with one tensor, which is read as `dtype`.
+def decoded(tensors: Tensors, settings: Settings, dtype: torch.dtype, remedy: str) -> tuple[Tensors, str | None]:
+    """Give each quantized weight one tensor that is read as `dtype`, and name the experts' format, if there is one.
 
-    Raises a `ValueError` whose text is a clause. `remedy` ends the errors that reading raises later.
+    `settings` is the checkpoint's `quantization_config`. `remedy` ends the errors that reading raises later. What no
+    format explains is left for `first_unreadable`.
     """
+    if needs_decompressing(settings):
+        return decompressed(tensors, settings, dtype), f"compressed-tensors' {settings.get('format')}"
+    formats = _formats_in(tensors, settings)
+    return _dequantized(tensors, formats, dtype, remedy), formats[0].name if formats else None
+
+
+def _formats_in(tensors: Tensors, settings: Settings) -> list[CheckpointFormat]:
+    """Return the formats of a checkpoint with this `quantization_config`, or none if it is not quantized.
+
+    Older exports of ModelOpt have no such settings in config.json, so they are known by their tensors.
+    """
+    has_fp8 = any(stored.dtype == torch.float8_e4m3fn for stored in tensors.values())
+    if not settings and has_fp8 and any(key.endswith(_QUANTIZATION_SUFFIXES) for key in tensors):
+        settings = {"quant_algo": "NVFP4" if any(key.endswith("weight_scale_2") for key in tensors) else "FP8"}
+    return formats_of(settings) if settings else []
+
+
+def _dequantized(tensors: Tensors, formats: Sequence[CheckpointFormat], dtype: torch.dtype, remedy: str) -> Tensors:
     result = dict(tensors)
-    for name in [key.removesuffix(format.suffixes[-1]) for key in tensors if key.endswith(format.suffixes[-1])]:
-        if absent := [name + suffix for suffix in format.suffixes if name + suffix not in tensors]:
-            raise ValueError(f"`{absent[0]}` is missing")
-        parts = [result.pop(name + suffix) for suffix in format.suffixes]
-        if parts[0].dtype not in format.dtypes:
-            raise ValueError(f"`{name}` is stored as {parts[0].dtype}")
-        read_quantized = partial(_read_quantized, format, name, parts, remedy)
-        read = partial(_read_dequantized, read_quantized, dtype)
-        result[name] = StoredTensor(torch.Size(format.shape(parts[0].shape)), dtype, read, read_quantized)
+    for (first, stored), format in itertools.product(tensors.items(), formats):
+        if stored.dtype in format.dtypes and len(stored.shape) > 1 and (found := format.find(first, tensors)):
+            name, keys = found
+            read_quantized = partial(_read_quantized, format, name, [result.pop(key) for key in keys], remedy)
+            read = partial(_read_dequantized, read_quantized, dtype)
+            result[name] = StoredTensor(torch.Size(format.shape(stored.shape)), dtype, read, read_quantized, format)
+            for scale in _ACTIVATION_SCALES:
+                result.pop(f"{name.removesuffix('.weight')}.{scale}", None)
+                result.pop(f"{name}_{scale}", None)
     return result
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub import (
@@ -20,7 +20,9 @@ from torch import nn
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-CONFIG = "config.json"
+CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+# Published models that have the architecture of another, under a `model_type` that Transformers does not know.
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 
 def config_file(name: str) -> Path:
@@ -68,11 +70,30 @@ def _hub_errors(name: str, if_offline: str) -> Iterator[None]:
     raise ValueError(f"{name} {problem}")
 
 
+def with_known_type(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the contents of a config.json with the `model_type` under which Transformers has its architecture."""
+    from transformers import CONFIG_MAPPING
+
+    stated = config.get("model_type")
+    is_alias = isinstance(stated, str) and stated in _SAME_AS and stated not in CONFIG_MAPPING
+    return config | {"model_type": _SAME_AS[config["model_type"]]} if is_alias else config
+
+
+def is_known(config: dict[str, Any]) -> bool:
+    """Whether Transformers has the architecture that the contents of a config.json describe."""
+    from transformers import CONFIG_MAPPING
+
+    return with_known_type(config).get("model_type") in CONFIG_MAPPING
+
+
 def config_in(file: Path) -> "PreTrainedConfig":
     """Read a config.json, without ever running remote code."""
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
     try:
+        stated, _ = PreTrainedConfig.get_config_dict(file)
+        if (known := with_known_type(stated)) is not stated:
+            return CONFIG_MAPPING[known["model_type"]].from_dict(known)
         return AutoConfig.from_pretrained(file, trust_remote_code=False)
     except Exception as error:  # each family checks its fields in its own way
         raise ValueError(f"Transformers cannot read {file}: {_first_sentence(error)}") from None

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -58,6 +58,15 @@ class QuantizedTensor:
         weights = weights.to(self.format.product_dtype(self.scales)).to(dtype)
         return weights.mT if self.is_transposed else weights
 
+    def sample(self, places: Tensor) -> Tensor:
+        """Dequantize only the values of one matrix at `places` [count, 2], each a row and a column, as fp32."""
+        rows, columns = (places.flip(1) if self.is_transposed else places).unbind(1)
+        per_byte = self.format.unpack(self.values[:1, :1]).shape[-1]
+        numbers = self.format.unpack(self.values[rows, columns // per_byte][:, None])
+        scales = self.format.unpack_scales(self.scales)[rows // self.block_rows, columns // self.block_columns]
+        weights = numbers.gather(1, (columns % per_byte)[:, None])[:, 0] * scales
+        return weights.to(self.format.product_dtype(self.scales)).float()
+
 
 Weights = Tensor | QuantizedTensor
 
@@ -65,7 +74,9 @@ Weights = Tensor | QuantizedTensor
 def concatenate_rows(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
     """Join matrices along their rows. If a part ends inside a block, blocks get fewer rows and their scales repeat."""
     first, heights = parts[0], [part.values.shape[-2] for part in parts]
-    block_rows = math.gcd(first.block_rows, *heights[:-1])
+    if len({(part.block_columns, part.scales.dtype) for part in parts}) > 1:
+        raise ValueError("The projections of one expert have different kinds of scales. Save them with one kind.")
+    block_rows = math.gcd(*(part.block_rows for part in parts), *heights[:-1])
     scales = [
         part.scales.repeat_interleave(part.block_rows // block_rows, -2)[..., : -(-rows // block_rows), :]
         for part, rows in zip(parts, heights, strict=True)
@@ -79,6 +90,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     element: ClassVar[str]  # what the C++ kernel calls these numbers. With a name that it lacks, torch dequantizes.
+    scale_element: ClassVar[str | None] = None  # the same for its scales, if their dtype does not say
     bytes_per_weight: float
 
     @abstractmethod
@@ -86,8 +98,8 @@ class Format(ABC):
         """Turn uint8 [..., bytes] into the unscaled numbers, as fp32 [..., columns or more]."""
 
     def unpack_scales(self, scales: Tensor) -> Tensor:
-        """Turn the stored scales into fp32 factors."""
-        return scales.float()
+        """Turn the stored scales into fp32 factors, [..., blocks down, blocks across]. A byte is an E8M0 exponent."""
+        return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
 
     def product_dtype(self, scales: Tensor) -> torch.dtype:
         """Return the type to which a number times its scale is rounded."""
@@ -103,10 +115,20 @@ class Quantizer(Format):
 
 
 class CheckpointFormat(Format):
-    """A format of published checkpoints, which store weight `w` as one tensor `w + suffix` for each suffix."""
+    """A format of published checkpoints, which store a weight as several tensors."""
 
-    suffixes: ClassVar[tuple[str, ...]]
-    dtypes: ClassVar[tuple[torch.dtype, ...]]  # that the first tensor may have
+    # Each way to name those tensors: suffixes of the weight's name. One that starts with a dot replaces `.weight`.
+    spellings: tuple[tuple[str, ...], ...]
+    dtypes: tuple[torch.dtype, ...]  # that the first tensor may have
+
+    def find(self, first: str, keys: Container[str]) -> tuple[str, list[str]] | None:
+        """If the tensor `first` and some of `keys` make up a weight, return its name and all their keys."""
+        for suffixes in self.spellings:
+            name = first.removesuffix(suffixes[0])
+            parts = [(name.removesuffix(".weight") if suffix[:1] == "." else name) + suffix for suffix in suffixes]
+            if parts[0] == first and all(part in keys for part in parts):
+                return name, parts
+        return None
 
     @abstractmethod
     def shape(self, packed: Shape) -> Shape:
@@ -114,7 +136,7 @@ class CheckpointFormat(Format):
 
     @abstractmethod
     def view(self, *stored: Tensor) -> QuantizedTensor:
-        """View the stored tensors, in the order of `suffixes`, in the shape that an unquantized checkpoint has."""
+        """View the stored tensors, in the order of `spellings`, in the shape that an unquantized checkpoint has."""
 
 
 def require_settings(settings: Mapping[str, Any], **allowed: Sequence[object]) -> None:
@@ -127,7 +149,28 @@ def require_settings(settings: Mapping[str, Any], **allowed: Sequence[object]) -
 def require_scales(scales: Tensor, shape: Shape, is_right_type: bool) -> None:
     """Raise unless the scales have this shape and the right type."""
     if scales.shape != tuple(shape) or not is_right_type:
-        raise ValueError(f"its scales are {scales.dtype} {list(scales.shape)}, which does not fit the format")
+        raise _misfit(scales)
+
+
+def in_grid(scales: Tensor, shape: Shape, blocks: Sequence[tuple[int, int]]) -> tuple[Tensor, tuple[int, int]]:
+    """Return the scales of a weight [..., rows, columns] as [..., blocks down, blocks across], and the block's size.
+
+    That is the first of `blocks` that fits. Publishers leave out dimensions of size one, or give one scale for a stack.
+    """
+    *stack, rows, columns = shape
+    scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
+    is_right_type = scales.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
+    for block in blocks if is_right_type else ():
+        grid = (*stack, -(-rows // block[0]), -(-columns // block[1]))
+        if [size for size in grid if size != 1] == list(scales.squeeze().shape):
+            return scales.reshape(grid), block
+        if scales.numel() == 1 and block == (rows, columns):
+            return scales.reshape(()).expand(grid).contiguous(), block
+    raise _misfit(scales)
+
+
+def _misfit(scales: Tensor) -> ValueError:
+    return ValueError(f"its scales are {scales.dtype} {list(scales.shape)}, which does not fit the format")
 
 
 def in_groups(weights: Tensor, size: int) -> Tensor:
@@ -140,3 +183,9 @@ def in_groups(weights: Tensor, size: int) -> Tensor:
 def nibbles(values: Tensor) -> Tensor:
     """Split uint8 [..., bytes] into [..., 2 * bytes] four-bit codes, the low half of each byte first."""
     return torch.stack([values & 15, values >> 4], -1).flatten(-2)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """Join int8 [..., 2 * bytes] four-bit codes into uint8 [..., bytes], as `nibbles` splits them."""
+    pairs = codes.view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)

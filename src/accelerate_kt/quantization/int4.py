@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from accelerate_kt.quantization.base import QuantizedTensor, Quantizer, in_groups, nibbles
+from accelerate_kt.quantization.base import QuantizedTensor, Quantizer, in_groups, nibbles, pack_nibbles
 
 _ZERO = 8  # values are shifted, and not in two's complement
 _GROUP = 32
@@ -27,5 +27,5 @@ class Int4(Quantizer):
         low, high = groups.amin(-1), groups.amax(-1)
         scales = (torch.where(high > -low, high, low) / -_ZERO).bfloat16()
         groups.div_(torch.where(scales == 0, 1, scales).float()[..., None])
-        codes = groups.round_().clamp_(-_ZERO, _ZERO - 1).add_(_ZERO).to(torch.int8).flatten(-2).view(torch.int16)
-        return QuantizedTensor(self, (codes | codes >> 4).to(torch.uint8), scales, weights.shape[-1], 1, _GROUP)
+        codes = groups.round_().clamp_(-_ZERO, _ZERO - 1).add_(_ZERO).to(torch.int8).flatten(-2)
+        return QuantizedTensor(self, pack_nibbles(codes), scales, weights.shape[-1], 1, _GROUP)

@@ -1,6 +1,6 @@
 """A digest that tells one weight from another by a sample of its values, however it is sharded."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -27,19 +27,26 @@ def local_parts(tensor: Tensor) -> Parts:
 
 
 def parts_at(values: Tensor, start: tuple[int, ...], shape: Sequence[int]) -> Parts:
-    """Return the contribution of `values`, the block that begins at index `start` in a tensor of `shape`.
+    """Return the contribution of `values`, the block that begins at index `start` in a tensor of `shape`."""
+    values = values.view(torch.uint8) if values.itemsize == 1 else values
+    return sampled_parts(lambda places: values[places.to(values.device).unbind(1)], values.shape, start, shape)
+
+
+def sampled_parts(
+    read: Callable[[Tensor], Tensor], size: Sequence[int], start: tuple[int, ...], shape: Sequence[int]
+) -> Parts:
+    """Do what `parts_at` does for a block of `size`, whose values `read` gives at some places [count, dimensions].
 
     Values are rounded to bf16, so that a model has the same digest in fp32 and in bf16.
     """
-    values = values.view(torch.uint8) if values.itemsize == 1 else values
     with torch.device("cpu"):
         count = torch.Size(shape).numel()
         positions = torch.arange(0, count, count // _SAMPLES | 1)
         places = torch.stack(torch.unravel_index(positions, shape), 1) - torch.tensor(start)
-        is_here = ((places >= 0) & (places < torch.tensor(values.shape))).all(1)
+        is_here = ((places >= 0) & (places < torch.tensor(size))).all(1)
     if not is_here.any():
         return {}
-    bits = values[places[is_here].to(values.device).unbind(1)].cpu().bfloat16().nan_to_num().view(torch.int16)
+    bits = read(places[is_here]).cpu().bfloat16().nan_to_num().view(torch.int16)
     return {start: int((bits.long() * ((positions[is_here] + 1) % _PRIME * 48_271 % _PRIME)).sum())}
 
 

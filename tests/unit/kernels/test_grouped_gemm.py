@@ -43,7 +43,7 @@ def test_the_kernel_is_built_wherever_it_can_be():
     assert (build.library() is not None) == is_supported
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nl4", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_four_bit_rows_of_whole_blocks_dequantize_exactly(format, dtype):
     check_four_bit_rows(format, dtype)
@@ -107,7 +107,7 @@ def test_a_damaged_library_in_the_cache_is_built_again(tmp_path, monkeypatch, da
     assert ctypes.CDLL(build._build(command)).answer() == 42
 
 
-@pytest.mark.parametrize(("name", "error"), [("int8", 0.008), ("int4", 0.095)])
+@pytest.mark.parametrize(("name", "error"), [("int8", 0.008), ("int4", 0.095), ("nl4", 0.08)])
 @pytest.mark.parametrize("columns", [5, 32, 200])
 def test_quantizing_keeps_weights_near(name, error, columns):
     torch.manual_seed(columns)
@@ -125,6 +125,7 @@ def test_stated_bytes_for_a_weight(name):
 
 @pytest.mark.parametrize("rows", [8, 12, 5])
 def test_joined_matrices_keep_their_scales_where_a_block_is_partial(rows):
-    parts = [random_stack("fp8", 1, rows, 20)[0] for _ in range(2)]
+    stack = random_stack("fp8", 2, rows, 20)
+    parts = [stack[0], stack[1]]
     expected = torch.cat([part.dequantize(torch.float32) for part in parts])
     assert torch.equal(concatenate_rows(parts).dequantize(torch.float32), expected)

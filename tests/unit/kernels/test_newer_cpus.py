@@ -31,7 +31,7 @@ def test_swiglu(dtype):
     gemm.check_swiglu(96, dtype)
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nl4", "nvfp4"])
 def test_four_bit_rows(format, dtype):
     gemm.check_four_bit_rows(format, dtype)
 

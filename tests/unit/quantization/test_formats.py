@@ -8,8 +8,9 @@ from compressed_tensors.compressors.pack_quantized.base import PackedQuantizatio
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from accelerate_kt.quantization.registry import format_of
+from accelerate_kt.quantization.registry import QUANTIZERS, formats_of
 from helpers.formats import fp8_settings, int4_scheme, int4_settings, to_int4
+from helpers.gemm import FORMATS, random_stack
 
 SEEDS = range(5)
 
@@ -20,7 +21,7 @@ def sizes(seed, count):
 
 
 def dequantized(settings, *stored):
-    format = format_of(settings)
+    format = formats_of(settings)[0]
     result = format.view(*stored).dequantize(torch.bfloat16)
     assert (result.shape, result.dtype) == (tuple(format.shape(stored[0].shape)), torch.bfloat16)
     return result
@@ -65,8 +66,7 @@ def test_int4_matches_compressed_tensors(seed, group_size):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
         ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "fp8"}, "weight_block_size"),
-        (fp8_settings(4, 4) | {"activation_scheme": "static"}, "activation_scheme"),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ"),
         (int4_settings(8, symmetric=False), "symmetric"),
         (int4_settings(8, num_bits=8), "num_bits"),
         (int4_settings(8, actorder="group"), "actorder"),
@@ -76,11 +76,40 @@ def test_int4_matches_compressed_tensors(seed, group_size):
 )
 def test_other_settings_are_refused_by_name(settings, cause):
     with pytest.raises(ValueError, match=cause):
-        format_of(settings)
+        formats_of(settings)
 
 
 def test_scales_that_do_not_fit_are_refused():
     weight = torch.zeros(8, 12).to(torch.float8_e4m3fn)
-    for scales in (torch.ones(2, 2), torch.ones(2, math.ceil(12 / 4), dtype=torch.uint8)):
+    for scales in (torch.ones(2, 2), torch.ones(2, math.ceil(12 / 4), dtype=torch.int32)):
         with pytest.raises(ValueError, match="its scales"):
-            format_of(fp8_settings(4, 4)).view(weight, scales)
+            formats_of(fp8_settings(4, 4))[0].view(weight, scales)
+
+
+def test_nl4_has_int4s_size_and_under_three_quarters_of_its_squared_error():
+    torch.manual_seed(0)
+    weights = torch.randn(300, 1024)
+    nl4, int4 = (QUANTIZERS[name].quantize(weights) for name in ("nl4", "int4"))
+    assert nl4.nbytes == int4.nbytes
+    assert (
+        0.7
+        < (nl4.dequantize(torch.float32) - weights).norm() / (int4.dequantize(torch.float32) - weights).norm()
+        < 0.75**0.5
+    )
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_nl4_does_not_hide_a_weight_that_is_not_finite(bad):
+    weights = torch.ones(2, 64).index_put((torch.tensor(0), torch.tensor(3)), torch.tensor(bad))
+    is_finite = QUANTIZERS["nl4"].quantize(weights).dequantize(torch.float32).isfinite()
+    assert not is_finite[0, 3] and is_finite[0, 32:].all() and is_finite[1].all()
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if "float" not in name])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_sample_has_the_values_of_the_whole(format, seed):
+    rows, columns = (8 * size + 2 for size in sizes(seed, 2))
+    matrix = random_stack(format, 1, rows, columns)[0]
+    matrix = matrix.mT if seed % 2 else matrix
+    places = torch.stack([torch.randint(size, (50,)) for size in matrix.shape], 1)
+    assert torch.equal(matrix.sample(places), matrix.dequantize(torch.float32)[places.unbind(1)])

@@ -16,10 +16,10 @@ from torch import nn
 
 from accelerate_kt.cli.export.files import read_json, tensors_in
 from accelerate_kt.cli.export.source import Source
-from accelerate_kt.loading.files import StoredTensor, Tensors, dequantized, first_unreadable
-from accelerate_kt.loading.hub import CONFIG, config_in, folder_of, meta_models
+from accelerate_kt.loading.files import StoredTensor, Tensors, decoded, first_unreadable
+from accelerate_kt.loading.hub import CONFIG, config_in, folder_of, is_known, meta_models
 from accelerate_kt.loading.layout import Layout
-from accelerate_kt.quantization.registry import format_of
+from accelerate_kt.loading.llama4 import stacked
 from accelerate_kt.utils.module_names import plain_name
 from accelerate_kt.utils.weight_files import SAFE, read_index
 
@@ -84,13 +84,14 @@ def open_base(name: str, revision: str | None) -> Base:
         folder_of(name, folder.name, sorted(set(map(glob.escape, read_index(weights).values()))))
     config, tensors = read_json(folder / "config.json"), tensors_in(weights)
     quantized = [part.pop("quantization_config", None) for part in config_sections(config)]
-    if settings := next(filter(None, quantized), None):
-        try:
-            tensors = dequantized(tensors, format_of(settings), torch.bfloat16, _REMEDY)
-        except ValueError as error:
-            raise ValueError(f"The quantization of {name} is not supported: {error}. {_REMEDY}") from error
-        for part in config_sections(config):
-            part |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in part}
+    try:
+        tensors, format = decoded(tensors, next(filter(None, quantized), {}), torch.bfloat16, _REMEDY)
+        tensors = stacked(tensors, config.get("model_type")) if format else tensors
+    except ValueError as error:
+        raise ValueError(f"The quantization of {name} is not supported: {error}. {_REMEDY}") from error
+    for part in config_sections(config) if format else ():
+        part |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in part}
+        part.pop("expert_dtype", None)
     if key := first_unreadable(tensors):
         raise ValueError(f"`{key}` in {name} belongs to a quantization that is not supported. {_REMEDY}")
     return Base(name, folder, config, tensors)
@@ -137,7 +138,7 @@ def fit_base(base: Base, source: Source, misfits: Shapes) -> Base:
 
     New and resized tensors hold zeros. Returns `base` itself if no such change explains all the `misfits`.
     """
-    if base.config.get("model_type") not in transformers.CONFIG_MAPPING:
+    if not is_known(base.config):
         return base
     models = list(meta_models(_config_of(base)))
     tables = {name for model in models for name in _vocabulary_tables(model)}
@@ -167,7 +168,7 @@ def _config_of(base: Base) -> transformers.PreTrainedConfig:
 def _candidate_models(base: Base, prefers_stored: bool) -> Iterator[nn.Module]:
     if prefers_stored:
         yield StoredModel(base)
-    if base.config.get("model_type") in transformers.CONFIG_MAPPING:
+    if is_known(base.config):
         yield from meta_models(_config_of(base))
     if not prefers_stored:
         yield StoredModel(base)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
@@ -20,6 +19,7 @@ from accelerate_kt.cli.export.files import OTHER_BASE, read_json, write_json
 from accelerate_kt.cli.export.lora import Lora
 from accelerate_kt.cli.export.update import Update
 from accelerate_kt.loading.files import StoredTensor, Tensors
+from accelerate_kt.loading.hub import CONFIG, MODELOPT_CONFIG, config_in, is_known
 from accelerate_kt.loading.layout import Layout, Part
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.weight_files import SAFE
@@ -28,7 +28,7 @@ _LARGEST_SHARD = 2 * 10**9
 
 _TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"]
 _TOKENIZER = [*_TOKENIZER_SETTINGS, "tokenizer*", "vocab.*", "merges.txt"]
-_NOT_COPIED = ["*.index.json", "adapter_config.json", "kt_*.json", "trainer_state.json"]
+_NOT_COPIED = ["*.index.json", "adapter_config.json", "kt_*.json", "trainer_state.json", MODELOPT_CONFIG]
 # These describe the files, or only the training run.
 _SETTINGS_KEPT_FROM_BASE = {
     *("architectures", "auto_map", "dtype", "quantization_config", "tie_word_embeddings", "transformers_version"),
@@ -195,9 +195,7 @@ def _trained_config(base: Base, source: Path) -> dict[str, Any]:
 
 def _with_defaults(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    if config.get("model_type") not in transformers.CONFIG_MAPPING:
-        return config
-    return transformers.CONFIG_MAPPING[config["model_type"]].from_pretrained(folder).to_dict()
+    return config_in(folder / CONFIG).to_dict() if is_known(config) else config
 
 
 def _copy_companions(base: Base, source: Path, folder: Path) -> None:

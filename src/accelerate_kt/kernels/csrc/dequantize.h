@@ -6,8 +6,8 @@
 #include "vectors.h"
 
 // In the order of `bindings._ELEMENTS`.
-enum Element : int64_t { FP32, BF16, FP16, INT8, FP8, INT4, FP4, EXPONENT };
-constexpr int BITS[] = {32, 16, 16, 8, 8, 4, 4, 8};
+enum Element : int64_t { FP32, BF16, FP16, INT8, FP8, INT4, FP4, NL4, EXPONENT, SCALED_FP8 };
+constexpr int BITS[] = {32, 16, 16, 8, 8, 4, 4, 4, 8, 8};
 constexpr int64_t AHEAD = 8;  // rows to prefetch: the CPU does not look from one row to the next
 
 // One matrix for each expert. Strides are in bytes. A scale covers `block_rows` by `block_columns`.
@@ -22,6 +22,17 @@ struct Stack {
   }
 };
 
+#define NL4_LEVELS -127, -103, -81, -63, -49, -35, -23, -11, 0, 12, 23, 36, 49, 63, 80, 101  // as in nl4.py
+
+inline Words nl4_levels(Words codes) {
+#ifdef __AVX512F__
+  const __m512i levels = (__m512i)Words{NL4_LEVELS};
+  return (Words)_mm512_permutex2var_epi32(levels, (__m512i)codes, levels);
+#else
+  return (Words)_mm256_shuffle_epi8(_mm256_setr_epi8(NL4_LEVELS, NL4_LEVELS), (__m256i)(codes << 24)) >> 24;
+#endif
+}
+
 // LANES stored numbers, unscaled.
 template <Element E> inline Floats unpack(const char *p) {
   if constexpr (E == FP32) return load<Floats>(p);
@@ -29,6 +40,7 @@ template <Element E> inline Floats unpack(const char *p) {
   if constexpr (E == FP16) return from_fp16(p);
   if constexpr (E == INT8) return __builtin_convertvector(from_bytes(p), Floats);
   if constexpr (E == INT4) return __builtin_convertvector(from_nibbles(p) - 8, Floats);
+  if constexpr (E == NL4) return __builtin_convertvector(nl4_levels(from_nibbles(p)), Floats);
   if constexpr (E == FP4) {
     Words code = from_nibbles(p), size = code & 7;
     return (Floats)(((size > 0) & 0x3f000000) + ((size > 1) & size << 22) | (code & 8) << 28);
@@ -43,6 +55,11 @@ template <Element E> inline Floats unpack(const char *p) {
 inline float scale_at(const char *row, int64_t element, int64_t index) {
   if (element == FP32) return load<float>(row + 4 * index);
   if (element == FP16) return _cvtsh_ss(load<uint16_t>(row + 2 * index));
+  if (element == SCALED_FP8) {  // the row starts with a factor. E4M3's bits, moved into an fp16, give it times 2**-8.
+    const uint8_t code = row[4 + index];
+    return ((code & 127) == 127 ? __builtin_nanf("") : _cvtsh_ss((code & 128) << 8 | (code & 127) << 7) * 256) *
+           load<float>(row);
+  }
   uint32_t bits = element == BF16 ? uint32_t(load<uint16_t>(row + 2 * index)) << 16
                                   : std::max(uint32_t(uint8_t(row[index])) << 23, 1u << 22);
   return load<float>(&bits);
@@ -107,7 +124,7 @@ const T *read_row(const Stack &stack, int64_t expert, int64_t row, int64_t first
     return (const T *)stack.at(expert, row, first);
   constexpr decltype(&dequantize_as<FP32, T>) by_element[] = {
       dequantize_as<FP32, T>, dequantize_as<BF16, T>, dequantize_as<FP16, T>, dequantize_as<INT8, T>,
-      dequantize_as<FP8, T>, dequantize_as<INT4, T>, dequantize_as<FP4, T>};
+      dequantize_as<FP8, T>, dequantize_as<INT4, T>, dequantize_as<FP4, T>, dequantize_as<NL4, T>};
   if (count) by_element[stack.element](stack, expert, row, first, count, buffer);
   std::fill(buffer + count, buffer + padded, T(0));
   return buffer;

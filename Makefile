@@ -41,7 +41,7 @@ lint: $(VENV)/.ready ## Run ruff and mypy
 	$(BIN)/mypy
 
 # DeepSpeed's targets can be read only in its environment, so that one is used once it has been built.
-docs: $(VENV)/.ready ## Regenerate the tables of settings, pairs and patches
+docs: $(VENV)/.ready ## Regenerate the tables of settings, pairs, models and patches
 	$(BIN)/python docs/generate.py
 	$(if $(wildcard .venv-deepspeed/.ready),.venv-deepspeed/bin,$(BIN))/python -m tools.catalog
 
@@ -121,6 +121,9 @@ benchmark: $(VENV)/.ready ## Measure the expert layer against its speed and memo
 benchmark-accuracy: $(VENV)/.ready ## Measure perplexity in each weight format, and compare loss curves
 	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/loss_curve.py
+
+benchmark-cache: $(VENV)/.ready ## Measure training with the experts mapped from disk
+	$(BIN)/python benchmarks/expert_cache.py $(ARGS)
 
 benchmark-gpu: $(if $(GPU_PYTHON),,$(VENV)/.ready) ## Measure streaming experts to the GPU
 	$(if $(GPU_PYTHON),PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON),$(SIMULATED) 1 $(BIN)/python) benchmarks/streaming.py $(ARGS)

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 SUPPORTED = ((1, 14), (1, 15), (1, 16))  # `make rebase` rewrites this
 # Patched modules that `import accelerate` does not load.
 COMMANDS = ("accelerate.commands.launch", "accelerate.commands.env")
-LOADING = "transformers.modeling_utils"
+LOADING, CONFIGURATION = "transformers.modeling_utils", "transformers.configuration_utils"
+# With KT on, these are patched once imported, since a script may load its model before it makes an `Accelerator`.
+FOR_LOADING = {LOADING: "transformers.loading", CONFIGURATION: "transformers.configuration"}
 uses_kt = False  # set by an `Accelerator` that was given a plugin
 _waiting: "dict[str, list[Callable[[], None]]]" = {}  # by module
 
@@ -34,7 +36,7 @@ class _PatchingLoader:
         if module.__name__ == "accelerate" or module.__name__ in COMMANDS:
             _patch_accelerate()
         elif _loads_models(module.__name__):
-            _patch_loading()
+            _patch_loading(module.__name__)
         for patch in _waiting.get(module.__name__, ()):
             patch()
 
@@ -76,17 +78,16 @@ def _patch_accelerate() -> None:
 
 
 def _loads_models(module: str) -> bool:
-    return module == LOADING and (uses_kt or _is_set("ACCELERATE_USE_KT"))
+    return module in FOR_LOADING and (uses_kt or _is_set("ACCELERATE_USE_KT"))
 
 
-def _patch_loading() -> None:
-    """Patch `from_pretrained` now, since a script may load its model before it makes an `Accelerator`."""
+def _patch_loading(module: str) -> None:
     import accelerate  # noqa: F401
 
     if release() in SUPPORTED:
         from accelerate_kt.patching.patch import activate
 
-        activate("transformers.loading")
+        activate(FOR_LOADING[module])
 
 
 def _is_set(variable: str) -> bool:

@@ -46,7 +46,7 @@ def init(
         if self.state.kt_config is not None:
             activate("transformers.trainer_checkpoints")
             activate("transformers.trainer_losses")
-            if "trl.models.utils" in sys.modules:
+            if "trl.models.utils" in sys.modules or "trl.trainer.utils" in sys.modules:
                 activate("trl")
 
 

@@ -39,6 +39,7 @@ kt_config_default = add(
 def partial_state_init(original: Original, self: PartialState, cpu: bool = False, **kwargs: Any) -> None:
     had_group = _has_process_group()
     if not PartialState._shared_state:
+        choice.start_offloading(cpu)
         choice.switch_fsdp2_on()
     original(self, (not PartialState._shared_state and _shards_over_gloo(None, cpu)) or cpu, **kwargs)
     if _has_process_group():
@@ -104,6 +105,8 @@ def accelerator_state_init(
 ) -> None:
     if kt_config is not None:
         choice.choose_plugin(kt_config)
+    if not PartialState._shared_state:
+        choice.start_offloading(cpu)
     parallelism = kwargs.get("parallelism_config")
     splits_context = getattr(parallelism, "cp_enabled", False) and deepspeed_plugin is None
     if splits_context:

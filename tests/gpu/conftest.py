@@ -10,7 +10,18 @@ import simulated_cuda
 from helpers.launched import LaunchedPool
 
 # The most important first, for a visit to a real GPU that may be cut short.
-ORDER = ["jobs", "swapped_code", "host_state", "streaming", "devices", "doctor", "families", "simulator", "demo"]
+ORDER = [
+    "jobs",
+    "swapped_code",
+    "host_state",
+    "streaming",
+    "offload",
+    "devices",
+    "doctor",
+    "families",
+    "simulator",
+    "demo",
+]
 
 if simulated_cuda.DEVICES not in os.environ or not torch.cuda.is_available():
     raise pytest.UsageError("Run these tests with `make test-gpu`, which simulates GPUs where there are none.")

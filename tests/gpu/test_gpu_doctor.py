@@ -30,7 +30,7 @@ def test_it_trains_with_each_expert_device():
     ("fault", "verdict"), [(lambda rows: rows * 0.5, "WRONG"), (lambda rows: rows.cpu(), "FAILED")]
 )
 def test_it_notices_an_engine_at_fault(monkeypatch, capsys, fault, verdict):
-    combine = grouped.combine
-    monkeypatch.setattr(grouped, "combine", lambda *args: fault(combine(*args)))
+    run = grouped.GroupedExperts._run
+    monkeypatch.setattr(grouped.GroupedExperts, "_run", lambda *args: fault(run(*args)))
     assert trial_training.main() == 1
     assert capsys.readouterr().out.count(verdict) == 6

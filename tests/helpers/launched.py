@@ -18,9 +18,9 @@ from helpers.ranks import LOOPBACK, RankPool, answer_calls, free_port
 
 
 class LaunchedPool(RankPool):
-    def __init__(self, size, is_stock=False):
+    def __init__(self, size, is_stock=False, flags=()):
         super().__init__(size)
-        self.is_stock = is_stock
+        self.is_stock, self.flags = is_stock, flags
 
     def _start(self):
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
@@ -42,6 +42,7 @@ class LaunchedPool(RankPool):
             str(self.size),
             "--main_process_port",
             str(free_port()),
+            *self.flags,
         ]
         place = ["--gpu_ids", "0"] if self.size == 1 else ["--main_process_ip", "127.0.0.1"]
         return [sys.executable, "-m", "accelerate.commands.launch", *flags, *place, "-m", "helpers.launched", address]

@@ -16,7 +16,7 @@ LAYERS = [
     ["checkpoint"],
     ["optim"],
     ["fsdp2"],
-    ["watchdog", "loading", "bnb", "context_parallel"],
+    ["watchdog", "loading", "bnb", "context_parallel", "chunked_loss"],
     ["kt_kernel"],
     ["moe"],
     ["moe.layers"],

@@ -68,7 +68,7 @@ def announce_unquantized_experts(model: nn.Module) -> None:
     announce(
         f"bitsandbytes quantizes only linear layers, so the experts are not 4-bit: it leaves `{name}` and the like in "
         f"{stack.dtype}. They are {share:.0%} of the weights in this model's linear layers and experts. With KT on, "
-        "`kt_expert_weight_format` can store them as int8 or int4."
+        "`kt_expert_weight_format` can store them as int8 or nl4."
     )
 
 

@@ -88,7 +88,7 @@ def _save_in_parts(
     """Save a model a few layers at a time, with `save` on rank 0, and consolidate the parts. Collective.
 
     `files` names what `save` writes. If that is unknown (None), there is one part. Files are merged up to
-    `shard_bytes`. `state` repart_folders the state dict of a model that is not split.
+    `shard_bytes`. `state` replaces the state dict of a model that is not split.
     """
     if is_split := has_split_experts(model):
         require_all_ranks("gather the model's weights")

@@ -25,7 +25,7 @@ def add_kt_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group(GROUP, "Arguments for keeping routed experts in host memory.")
     for key in keys.KEYS:
         flag = f"--{key.option}"
-        if key is keys.ENABLED:
+        if key.default is False:  # a switch
             group.add_argument(flag, dest=_dest(key), action="store_true", default=None, help=key.help)
         else:
             reader = " Only kt-kernel reads it." if key.reader == "kt-kernel" else ""

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from accelerate.state import AcceleratorState
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, parse_flag_from_env
 
 import _accelerate_kt_hook as hook
-from accelerate_kt.config.keys import ENABLED, WATCHDOG
+from accelerate_kt.config.keys import ENABLED, OFFLOAD_DENSE, WATCHDOG, Key
 from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.patching.patch import activate
 from accelerate_kt.utils.log import announce
@@ -74,12 +75,36 @@ def record_plugin(state: AcceleratorState) -> None:
 
 
 def wants_watchdog() -> bool:
-    """Whether `kt_watchdog` is true, as by default. It reads no other setting: `prepare` checks those on all ranks."""
+    """Whether `kt_watchdog` is true, as by default."""
+    return _switch(WATCHDOG)
+
+
+def _switch(key: Key) -> bool:
+    """Read one boolean setting, and no other: `prepare` checks those on all ranks."""
     if (plugin := plugin_in_force()) is None:
-        return True
-    if isinstance(plugin.kt_config, Mapping) and (given := plugin.kt_config.get(WATCHDOG.name)) is not None:
-        return WATCHDOG.read(given, f"`{WATCHDOG.name}` in the plugin's `kt_config`")
-    return WATCHDOG.from_environment() is not False
+        return key.default
+    if isinstance(plugin.kt_config, Mapping) and (given := plugin.kt_config.get(key.name)) is not None:
+        return key.read(given, f"`{key.name}` in the plugin's `kt_config`")
+    return key.default if (value := key.from_environment()) is None else value
+
+
+def start_offloading(cpu: bool) -> None:
+    """Under `kt_offload_dense`, give a process with a GPU what FSDP2's offload needs, before its `PartialState` exists.
+
+    One that no launcher has made a rank becomes the only rank of a process group, whose store listens on no port.
+    """
+    if cpu or parse_flag_from_env("ACCELERATE_USE_CPU") or not _switch(OFFLOAD_DENSE):
+        return
+    if (device := PartialState.default_device.fget(None)).type in ("cpu", "mps"):
+        return
+    os.environ["FSDP_OFFLOAD_PARAMS"] = "true"  # with which upstream adds gloo to the process group
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        return
+    os.environ.update(FSDP2_DEFAULTS | os.environ | {"ACCELERATE_USE_FSDP": "true"})
+    os.environ.update({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"} | os.environ)
+    if not dist.is_initialized() and not dist.is_torchelastic_launched():
+        backend = f"{device.type}:{dist.get_default_backend_for_device(device)},cpu:gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def switch_fsdp2_on() -> bool:
@@ -88,7 +113,8 @@ def switch_fsdp2_on() -> bool:
     Returns whether this is such a rank.
     """
     processes = int(os.environ.get("WORLD_SIZE", "1"))
-    if processes < 2 or plugin_in_force() is None or _asks_for("DEEPSPEED") or _asks_for("MEGATRON_LM"):
+    is_rank = processes > 1 or (_asks_for("FSDP") and _switch(OFFLOAD_DENSE))
+    if not is_rank or plugin_in_force() is None or _asks_for("DEEPSPEED") or _asks_for("MEGATRON_LM"):
         return False
     if not _asks_for("FSDP"):
         announce(f"KT with {processes} processes needs FSDP2, so it is switched on.")

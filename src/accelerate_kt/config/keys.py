@@ -92,8 +92,21 @@ EXPERT_MODULES = Key(
 EXPERT_WEIGHT_FORMAT = Key(
     "kt_expert_weight_format",
     TEXT,  # kt-kernel has further names
-    "How frozen experts are stored: `bf16`, `int8` or `int4`. Unset, they stay as their checkpoint has them.",
+    "How frozen experts are stored: `bf16`, `int8`, `nl4` or `int4`. Unset, they stay as their checkpoint has them.",
     reader="engine",
+)
+EXPERT_CACHE = Key(
+    "kt_expert_cache",
+    TEXT,
+    "A folder on a fast disk. Frozen experts are written there once and mapped, so they need not fit in memory.",
+    reader="engine",
+)
+OFFLOAD_DENSE = Key(
+    "kt_offload_dense",
+    BOOLEAN,
+    "Keep the dense part in host memory too, and bring each layer to the GPU just before it is used.",
+    reader="engine",
+    default=False,
 )
 ACTIVATION_POLICY_KEY = Key(
     "kt_activation_policy",
@@ -134,6 +147,8 @@ KEYS = (
     NUM_THREADS,
     EXPERT_MODULES,
     EXPERT_WEIGHT_FORMAT,
+    EXPERT_CACHE,
+    OFFLOAD_DENSE,
     ACTIVATION_POLICY_KEY,
     EXPERT_DEVICE,
     STREAM_THRESHOLD,

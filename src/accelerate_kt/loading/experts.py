@@ -5,20 +5,24 @@ rank 0 alone merges an adapter, works as it would have.
 """
 
 import functools
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from importlib import metadata
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from accelerate_kt.config import keys
 from accelerate_kt.kernels.grouped_gemm import upcast_expert
-from accelerate_kt.loading.files import StoredTensor, Tensors, dequantized, first_unreadable, open_shards
+from accelerate_kt.loading.files import StoredTensor, Tensors, decoded, first_unreadable, open_shards
 from accelerate_kt.loading.layout import Layout, Part
+from accelerate_kt.loading.llama4 import stacked
 from accelerate_kt.moe.attach import attach, host_slots
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.layers.find import find_layers, lora_wrappers
@@ -26,9 +30,9 @@ from accelerate_kt.moe.materialize import materialize
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.weights.lazy import LazyParameter
 from accelerate_kt.moe.weights.memory_check import warn_before_loading
-from accelerate_kt.moe.weights.storage import OnDisk, choose_format, on_disk_storage
-from accelerate_kt.quantization.base import CheckpointFormat, Format, QuantizedTensor, concatenate_rows
-from accelerate_kt.quantization.registry import requested_format
+from accelerate_kt.moe.weights.storage import OnDisk, Provenance, choose_format, on_disk_storage
+from accelerate_kt.quantization.base import Format, QuantizedTensor, concatenate_rows
+from accelerate_kt.quantization.registry import Settings, quantization_of, requested_format
 from accelerate_kt.utils.limits import local_ranks
 from accelerate_kt.utils.log import announce
 
@@ -46,23 +50,34 @@ class Checkpoint(NamedTuple):
 
     name: str
     tensors: Tensors
-    format: CheckpointFormat | None  # if it is quantized
+    format: str | None  # if it is quantized
     files: Hashable  # equal on ranks that have opened the very same files
+    folder: str
+    decoding: str  # all else that decides which values are read from them
 
 
-def open_checkpoint(name: str, files: list[str], index: dict[str, str], format: CheckpointFormat | None) -> Checkpoint:
-    """List the tensors in a model's safetensors files, and refuse quantized ones that `format` does not explain."""
+def open_checkpoint(
+    name: str, model_type: str, files: list[str], index: dict[str, str], quantization: Settings | None
+) -> Checkpoint:
+    """List the tensors in a model's safetensors files, and refuse quantized ones that cannot be read.
+
+    `quantization` is the model's `quantization_config`, or None if a quantizer of Transformers reads the files.
+    """
     tensors = open_shards(files, index)
-    if format is not None:
-        try:
-            tensors = dequantized(tensors, format, torch.float32, _REMEDY)
-            if key := first_unreadable(tensors):
-                raise ValueError(f"`{key}` is not part of its format")
-        except ValueError as error:
-            raise ValueError(f"The quantization of {name} is not supported: {error}. {_REMEDY}") from error
+    try:
+        tensors, format = (
+            (tensors, None) if quantization is None else decoded(tensors, quantization, torch.float32, _REMEDY)
+        )
+        if format and (key := first_unreadable(tensors)):
+            raise ValueError(f"`{key}` is not part of its format")
+        tensors = stacked(tensors, model_type) if format else tensors
+    except ValueError as error:
+        raise ValueError(f"The quantization of {name} is not supported: {error}. {_REMEDY}") from error
     # Without the device's number, which differs between the machines that mount one shared folder.
     identities = tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files))
-    return Checkpoint(name, tensors, format, hash(identities))
+    decoding = json.dumps([quantization, metadata.version("transformers")], sort_keys=True, default=str)
+    folder = os.path.realpath(os.path.dirname(files[0]))
+    return Checkpoint(name, tensors, format, hash(identities), folder, decoding)
 
 
 def expert_matrices(model: nn.Module, settings: keys.Settings) -> dict[str, Slot]:
@@ -99,10 +114,25 @@ def load_without_experts(
     lazy = {name: _on_disk(slots[name].parameter, source, checkpoint) for name, source in sources.items()}
     dense = [parameter for name, parameter in model.named_parameters() if name not in sources]
     formats = {parameter: choose_format(parameter, requested, trains=False) for parameter in lazy.values()}
+    formats = {} if settings.get(keys.EXPERT_CACHE) else formats
     warn_before_loading(model, formats, dense, local_ranks() / int(os.environ.get("WORLD_SIZE", "1")))
     result = load(state, [name for name in model.state_dict() if name not in sources])
+    # Transformers reports a conversion that failed by itself.
+    missing = [] if result[0].conversion_errors else sorted(result[0].missing_keys - sources.keys())
+    if absent := [name for name in missing if name in slots or (not slots and ".experts." in name)]:
+        if needs_tensors:
+            method = json.dumps(quantization_of(model.config).get("quant_method"))  # it may be an enum's member
+            raise ValueError(
+                f"The experts of {checkpoint.name} are quantized with {method}, which "
+                f"neither the engine nor Transformers loads into `{absent[0]}`. {_REMEDY}"
+            )
+        raise ValueError(
+            f"The files of {checkpoint.name} hold nothing that Transformers loads into `{absent[0]}`, so those experts "
+            f"would be random. Check that the class, {type(model).__name__}, and the `model_type`, "
+            f"`{model.config.model_type}`, are those of the checkpoint."
+        )
     if checkpoint.format:
-        _say_if_dequantized(checkpoint.format.name, slots, sources)
+        _say_if_dequantized(checkpoint.format, slots, sources)
     for name, parameter in lazy.items():
         slots[name].module._parameters[slots[name].name] = parameter
         result[0].missing_keys.discard(name)
@@ -197,7 +227,11 @@ class FileSource:
         self._pieces = _pieces_by_expert(layout, name)
         dtypes = {piece.stored.dtype for pieces in self._pieces.values() for piece in pieces}
         self.dtype = functools.reduce(torch.promote_types, dtypes)
-        self.format: Format | None = layout.base.format if all(map(self._are_rows, self._pieces.values())) else None
+        formats = {piece.stored.format for pieces in self._pieces.values() for piece in pieces}
+        stays_quantized = len(formats) == 1 and all(map(self._are_rows, self._pieces.values()))
+        self.format: Format | None = formats.pop() if stays_quantized else None
+        recipe = layout.base.files, layout.base.decoding, type(layout.model).__name__, sorted(layout.keys_of(name))
+        self.provenance = Provenance(layout.base.folder, name, xxhash.xxh3_128_hexdigest(repr(recipe).encode()))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -244,6 +278,8 @@ def _pieces_by_expert(layout: Layout[Checkpoint], name: str) -> dict[int, list[_
     experts = range(shape[:-2].numel())
     if key := layout.stored_name(name):
         layout.require_shape(name, tensors[key].shape, shape)
+        if apart := tensors[key].experts:
+            return {e: [_Piece(apart[e], None, Part(name, ..., ...))] for e in experts}
         return {e: [_Piece(tensors[key], e if len(shape) == 3 else None, Part(name, ..., ...))] for e in experts}
     pieces = defaultdict(list)
     for key in layout.keys_of(name):

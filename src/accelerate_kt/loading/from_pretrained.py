@@ -19,20 +19,21 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
 
     Experts are read one at a time, straight into `kt_expert_weight_format`, or else as the checkpoint has them. The
     settings are the launcher's, or those of an `Accelerator` that exists already. With several ranks, each reads its
-    own experts during `prepare`.
+    own experts during `prepare`. A multimodal model that this class lacks is loaded by `AutoModelForImageTextToText`.
     """
     # Not at the top, since `import accelerate` loads this module and must stay light.
-    import transformers.modeling_utils
+    import transformers.modeling_utils  # noqa: F401
 
     from accelerate_kt.moe.attach import attach
     from accelerate_kt.moe.materialize import materialize
     from accelerate_kt.moe.registry import hosted_layers
 
+    activate("transformers.configuration")
     activate("transformers.loading")
     token = _is_ours.set(True)
     try:
         settings = settings_in_force() or {}
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        loaded = _load(pretrained_model_name_or_path, *args, **kwargs)
     finally:
         _is_ours.reset(token)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -42,6 +43,17 @@ def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], *args
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         materialize(model, may_train=False)
     return loaded
+
+
+def _load(*args: Any, **kwargs: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    try:
+        return AutoModelForCausalLM.from_pretrained(*args, **kwargs)
+    except ValueError as error:
+        if not str(error).startswith("Unrecognized configuration class"):
+            raise
+    return AutoModelForImageTextToText.from_pretrained(*args, **kwargs)
 
 
 def settings_in_force() -> keys.Settings | None:

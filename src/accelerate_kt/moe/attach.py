@@ -1,5 +1,7 @@
 """Puts a model's experts on the engine."""
 
+from pathlib import Path
+
 import torch
 from accelerate.utils import find_tied_parameters, retie_parameters
 from torch import nn
@@ -34,7 +36,9 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
     _undo_device_map(model)
     requested, wrappers = requested_format(settings.get(keys.EXPERT_WEIGHT_FORMAT)), lora_wrappers(model)
     retains = settings.get(keys.ACTIVATION_POLICY_KEY, {}).get("cpu") == "retain"
+    folder = settings.get(keys.EXPERT_CACHE)
     for layer in layers:
+        layer.cache_folder = Path(folder).expanduser().absolute() if folder else None
         layer.requested_format, layer.caches_activations = requested, retains
         layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())

@@ -1,22 +1,22 @@
 """Materializing a model's experts: each rank reads its own, one at a time, straight into their storage format."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 import torch
 import xxhash
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
-from accelerate_kt.kernels.grouped_gemm import upcast_expert
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
-from accelerate_kt.moe.parallel.sharding import local, owned_by, split_parameter
+from accelerate_kt.moe.parallel.sharding import owned_by, split_parameter
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.weights import states
-from accelerate_kt.moe.weights.memory_check import require_host_memory
+from accelerate_kt.moe.weights.convert import convert
+from accelerate_kt.moe.weights.expert_cache import CachedWeight, open_cache
+from accelerate_kt.moe.weights.memory_check import Formats, require_host_memory
+from accelerate_kt.moe.weights.prefetch import prefetchers
 from accelerate_kt.moe.weights.storage import (
     Downcast,
     OnDisk,
@@ -28,12 +28,10 @@ from accelerate_kt.moe.weights.storage import (
     storage_format,
 )
 from accelerate_kt.patching.patch import activate
-from accelerate_kt.quantization.base import Format, QuantizedTensor, Quantizer, Weights
+from accelerate_kt.quantization.base import Format, QuantizedTensor
 from accelerate_kt.quantization.registry import StorageFormat, format_name
-from accelerate_kt.utils.digest import Parts, parts_at
-from accelerate_kt.utils.host_memory import empty_on_host
 from accelerate_kt.utils.limits import local_ranks
-from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.log import announce, progress_bar
 
 
 def materialize(model: nn.Module, ranks: ExpertParallelGroup | None = None, may_train: bool = True) -> None:
@@ -44,18 +42,25 @@ def materialize(model: nn.Module, ranks: ExpertParallelGroup | None = None, may_
     layers = [layer for layer in hosted_layers(model) if layer.ranks is None]
     failing_together = nullcontext if ranks is None else ranks.failing_together
     with failing_together():
+        for slot in [slot for layer in layers for slot in layer.slots()] if ranks is not None else ():
+            states.reopen(slot.parameter)
         formats = _plan_formats(layers, may_train)
         if may_train:
             _say_if_dequantized_to_train(layers)
+        cacheable = _cacheable(layers, formats, may_train)
         if any(on_disk_storage(slot.parameter) for slot in formats):
             slots = [slot for layer in layers for slot in layer.slots()]
             planned = {slot.parameter: formats.get(slot, slot.parameter.dtype) for slot in slots}
-            require_host_memory(model, planned, 1 if ranks is None else local_ranks() / ranks.size, may_train)
+            mapped = {parameter for weights in cacheable for parameter in weights}
+            require_host_memory(model, planned, mapped, 1 if ranks is None else local_ranks() / ranks.size, may_train)
+        cached = open_cache(folder, cacheable) if layers and (folder := layers[0].cache_folder) else {}
     if ranks is not None:
         _split(layers, ranks)
         formats = _plan_formats(layers, may_train)
     with failing_together():
-        _store_all(layers, formats)
+        if cached:
+            _prefetch_from(cached, layers)
+        _store_all(layers, formats, cached)
     for layer in layers:
         layer.is_materialized = True
 
@@ -96,11 +101,46 @@ def _say_if_dequantized_to_train(layers: list[ExpertLayer]) -> None:
             return
 
 
+def _cacheable(layers: list[ExpertLayer], formats: dict[Slot, StorageFormat], may_train: bool) -> list[Formats]:
+    """Select, layer by layer, the matrices to map from `kt_expert_cache`: the frozen ones that are still on disk."""
+    selected, seen, left_out = [], set(), []
+    for layer in layers:
+        weights = {}
+        for slot in layer.matrix_slots() if layer.cache_folder else ():
+            parameter = slot.parameter
+            if may_train and parameter.requires_grad:
+                left_out.append(f"`{layer.name}` trains")
+            elif on_disk_storage(parameter) and parameter not in seen:
+                weights[parameter] = formats[slot]
+            elif parameter not in seen and not layer.is_materialized and not parameter.is_meta:
+                left_out.append(f"`{layer.name}` is in memory already")
+            seen.add(parameter)
+        selected += [weights] if weights else []
+    if left_out:
+        announce(
+            f"`kt_expert_cache` holds only frozen experts that `from_pretrained` left on disk with KT on. Since "
+            f"{left_out[0]}, it stays in host memory."
+        )
+    return selected
+
+
+def _prefetch_from(cached: dict[nn.Parameter, CachedWeight], layers: list[ExpertLayer]) -> None:
+    """Tell each layer which of the cache's pages this rank needs for the layers before and after it."""
+    pages = [
+        [
+            each
+            for slot in layer.matrix_slots()
+            if slot.parameter in cached and on_disk_storage(slot.parameter)
+            for each in cached[slot.parameter].bytes_of(_matrices_in(slot, layer.local_experts))
+        ]
+        for layer in layers
+    ]
+    for layer, own, prefetcher in zip(layers, pages, prefetchers(pages), strict=True):
+        layer.is_mapped, layer.prefetcher = bool(own), prefetcher
+
+
 def _split(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> None:
     """Give each rank its experts. What all can read from their own files stays on disk, and rank 0 sends the rest."""
-    for layer in layers:
-        for slot in layer.slots():
-            states.reopen(slot.parameter)
     readable = _readable_by_each(layers, ranks)
     activate("torch.dtensor")
     replacements: dict[nn.Parameter, nn.Parameter] = {}
@@ -168,18 +208,20 @@ def _matrices_in(slot: Slot, experts: range) -> range:
     return experts if slot.expert is None else range(slot.expert in experts)
 
 
-def _store_all(layers: list[ExpertLayer], formats: dict[Slot, StorageFormat]) -> None:
+def _store_all(
+    layers: list[ExpertLayer], formats: dict[Slot, StorageFormat], cached: dict[nn.Parameter, CachedWeight]
+) -> None:
     """Store each matrix that is not in its format yet, with one progress bar on each machine."""
     sharers: dict[nn.Parameter, list[Slot]] = {}  # layers can share a parameter
     for slot in formats:
         sharers.setdefault(slot.parameter, []).append(slot)
     work = [(layer, slot) for layer, slot in _matrices(layers) if _needs_storing(slot.parameter, formats[slot])]
     total = sum(len(_matrices_in(slot, layer.local_experts)) for layer, slot in work)
-    is_quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-    with tqdm(total=total, desc="Loading experts", unit="matrix", delay=1, mininterval=1, disable=is_quiet) as bar:
+    with progress_bar("Loading experts", total, "matrix") as bar:
         for layer, slot in work:
             if _needs_storing(slot.parameter, formats[slot]):
-                slots, stored = sharers.pop(slot.parameter), _store(layer, slot, formats[slot], bar.update)
+                slots = sharers.pop(slot.parameter)
+                stored = _store(layer, slot, formats[slot], cached.get(slot.parameter), bar.update)
                 for each in slots:
                     each.module._parameters[each.name] = stored
 
@@ -190,11 +232,16 @@ def _needs_storing(parameter: nn.Parameter, format: StorageFormat) -> bool:
     return format_name(storage_format(parameter)) != format_name(format) and parameter.numel() > 0
 
 
-def _store(layer: ExpertLayer, slot: Slot, format: StorageFormat, progress: Callable[[], object]) -> nn.Parameter:
-    """Convert this rank's part of one parameter, and return the parameter that holds the result."""
+def _store(
+    layer: ExpertLayer, slot: Slot, format: StorageFormat, cached: CachedWeight | None, progress: Callable[[], object]
+) -> nn.Parameter:
+    """Convert or map this rank's part of one parameter, and return the parameter that holds the result."""
     parameter, ranks = slot.parameter, layer.ranks if slot.expert is None else None
     on_disk, earlier = on_disk_storage(parameter), compact_storage(parameter)
-    weights, parts = _convert(parameter, _matrices_in(slot, layer.local_experts), format, progress)
+    experts = _matrices_in(slot, layer.local_experts)
+    weights, parts = (
+        cached.take(experts) if cached and on_disk and experts else convert(parameter, experts, format, progress)
+    )
     shape, dtype = parameter.shape if ranks is None else torch.Size(weights.shape), parameter.dtype
     # A copy, since the parameter's own will point to its successor. Once split, a weight is never reopened.
     origin: states.WeightStorage | None = dataclasses.replace(on_disk) if on_disk and layer.ranks is None else None
@@ -209,60 +256,3 @@ def _store(layer: ExpertLayer, slot: Slot, format: StorageFormat, progress: Call
     else:
         held = weights.view(shape)
     return states.store(parameter, held, ranks)
-
-
-@torch.no_grad()
-def _convert(
-    parameter: nn.Parameter, experts: range, format: StorageFormat, progress: Callable[[], object]
-) -> tuple[Weights, Parts]:
-    """Return this rank's `experts` as [experts, rows, columns] in `format`, and the digest of their earlier values."""
-    read, on_disk, shape = _matrix_reader(parameter, experts), on_disk_storage(parameter), parameter.shape
-    parts: Parts = {}
-
-    def converted(expert: int) -> Weights:
-        matrix: Weights
-        if on_disk and format is on_disk.source.format:
-            matrix = on_disk.source.read_quantized(expert)
-            values = upcast_expert(matrix[None], 0, torch.float32).to(on_disk.dtype)
-        else:
-            values = read(expert)
-            matrix = format.quantize(values) if isinstance(format, Quantizer) else values
-        parts.update(parts_at(values[None] if len(shape) == 3 else values, (expert, 0, 0)[-len(shape) :], shape))
-        return matrix
-
-    def allocate(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return empty_on_host((len(experts), *like.shape), dtype or like.dtype)
-
-    stack: Weights | None = None
-    for index, expert in enumerate(experts):
-        matrix = converted(expert)
-        if isinstance(matrix, QuantizedTensor):
-            stack = stack if isinstance(stack, QuantizedTensor) else matrix.map(allocate)
-            if matrix.scales.dtype != stack.scales.dtype:
-                raise ValueError("The experts of one layer have scales of different types. Save them with one.")
-            stack.values[index], stack.scales[index] = matrix.values, matrix.scales
-        else:
-            assert isinstance(format, torch.dtype)
-            stack = stack if isinstance(stack, Tensor) else allocate(matrix, format)
-            stack[index] = matrix
-        progress()
-    return _no_experts(shape, format) if stack is None else stack, parts
-
-
-def _matrix_reader(parameter: nn.Parameter, experts: range) -> Callable[[int], Tensor]:
-    """Return a function from one of `experts` to its [rows, columns]. A weight in memory holds just those experts."""
-    if on_disk := on_disk_storage(parameter):
-        return on_disk.read
-    if storage := compact_storage(parameter):
-        return lambda expert: upcast_expert(storage.matrices, expert - experts.start, torch.float32)
-    values = local(parameter.detach())
-    matrices = values.reshape(-1, *values.shape[-2:])
-    return lambda expert: matrices[expert - experts.start]
-
-
-def _no_experts(shape: torch.Size, format: StorageFormat) -> Weights:
-    """Return the [0, rows, columns] of a rank that holds none of a layer's experts."""
-    if isinstance(format, torch.dtype):
-        return torch.empty(0, *shape[-2:], dtype=format, device="cpu")
-    empty = torch.empty(0, *shape[-2:], dtype=torch.uint8, device="cpu")
-    return QuantizedTensor(format, empty, empty, shape[-1], 1, 1)

@@ -20,6 +20,7 @@ class ExpertSummary:
         mode: `full` if any expert weight trains, `lora` if only their adapters do, else `frozen`.
         weight_format: How their weights are stored, such as `bf16` or `int4`.
         stream_threshold: An expert with at least this many tokens is streamed to the GPU. None if none ever is.
+        is_mapped: Whether the frozen weights among `host_bytes` are mapped from `kt_expert_cache`.
     """
 
     expert_layers: int
@@ -29,6 +30,7 @@ class ExpertSummary:
     mode: str
     weight_format: str = ""
     stream_threshold: int | None = None
+    is_mapped: bool = False
 
     def __str__(self) -> str:
         if not self.expert_layers:
@@ -38,9 +40,10 @@ class ExpertSummary:
             self.stream_threshold,
             f"run on the CPU, but an expert with {self.stream_threshold} tokens or more is streamed",
         )
+        memory = "that are mapped from disk" if self.is_mapped else "of host memory"
         return (
             f"{self.expert_layers} expert layers {place}. This rank holds {self.local_experts} of their "
-            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB of host memory, as {self.weight_format}. "
+            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB {memory}, as {self.weight_format}. "
             f"{training[self.mode]}."
         )
 
@@ -58,6 +61,7 @@ def describe(model: nn.Module) -> ExpertSummary:
         mode="frozen" if not trainable else "lora" if all(slot.is_adapter for slot in trainable) else "full",
         weight_format=" and ".join(sorted({name for layer in layers for name in layer.stored_as()})),
         stream_threshold=next((int(layer.streamer.threshold) for layer in layers if layer.streamer), None),
+        is_mapped=any(layer.is_mapped for layer in layers),
     )
 
 

@@ -23,6 +23,12 @@ GROUPED_CALL = InstancePatch(
     "_call_impl",
     why="Notices a `forward` that another library sets later. A pre-hook would run after torch has looked it up.",
 )
+LLAMA4_FORWARD = InstancePatch(
+    "Llama 4's MoE block",
+    "forward",
+    why="Its own copies every token to every expert, and passes no routing indices.",
+    until="Transformers gives Llama 4 the experts interface of its other models.",
+)
 EXPERT_FORWARD = InstancePatch(
     "An expert in a `ModuleList`", "forward", why="Takes the tokens to the rank and the device that run this expert."
 )
@@ -46,6 +52,19 @@ LORA_MERGE = InstancePatch(
     "A LoRA layer on experts",
     "merge",
     why="Upcasts or dequantizes the weight first, or most of the update would be rounded away.",
+)
+
+# The chunked loss
+
+CHUNKED_FORWARD = InstancePatch(
+    "A causal language model, after `chunk_loss`",
+    "forward",
+    why="The head must know the labels. A pre-hook would not do, since PEFT calls `forward` directly.",
+)
+CHUNKED_HEAD = InstancePatch(
+    "That model's head, during a training pass",
+    "forward",
+    why="Computes the loss in chunks, inside FSDP2's hooks, which gather the head's weight.",
 )
 
 # Lazy weights

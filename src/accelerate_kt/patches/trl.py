@@ -4,18 +4,21 @@ import functools
 import importlib.util
 import sys
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from _accelerate_kt_hook import once_imported
 from accelerate_kt.config import keys
 from accelerate_kt.fsdp2.units import is_sharded, reshard
 from accelerate_kt.loading.from_pretrained import settings_in_force
 from accelerate_kt.moe.layers.base import Slot
-from accelerate_kt.moe.layers.placement import hidden
+from accelerate_kt.moe.layers.placement import hidden, substituted
 from accelerate_kt.moe.materialize import checksum
 from accelerate_kt.moe.weights.storage import on_disk_storage
 from accelerate_kt.patching.patch import Original, Patch, apply, around, patches_in
@@ -63,6 +66,26 @@ def sync_target_model(original: Original, model: nn.Module, target_model: nn.Mod
     reshard(model)
     reshard(target_model)
     original(model, target_model, alpha)
+
+
+@around(
+    "trl.trainer.utils",
+    "align_module_device",
+    why="TRL's chunked loss reads the head's weight without calling it, so an offloaded head would run on the CPU.",
+    until="Upstream's function knows of FSDP2's offload.",
+    since="1.20",
+)
+@contextmanager
+def align_module_device(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[None]:
+    used = {module.weight, getattr(module, "bias", None)}  # PEFT's wrapper holds a second head
+    on_device = {
+        Slot(part, name): parameter.to(parameter.device_mesh.device_type)
+        for part in module.modules()
+        for name, parameter in part.named_parameters(recurse=False)
+        if parameter in used and isinstance(parameter, DTensor) and parameter.is_cpu
+    }
+    with substituted(on_device), original(module, *args, **kwargs):
+        yield
 
 
 @around(

@@ -43,6 +43,23 @@ def require_engine_can_run(accelerator: Accelerator, settings: keys.Settings) ->
         if getattr(accelerator.parallelism_config, size, 1) > 1:
             raise ValueError(f"Host experts cannot be combined with {technique} parallelism. Set `{size}` to 1.")
     require_device(settings, accelerator.device)
+    if not offloads_dense(accelerator, settings):
+        return
+    if not accelerator.is_fsdp2:
+        raise ValueError(
+            "`kt_offload_dense` needs FSDP2, but this process was set up without it before the setting was known. Pass "
+            "`--kt_offload_dense` to the launcher, or create the `Accelerator` with your plugin before anything else."
+        )
+    if accelerator.state.fsdp_plugin.reshard_after_forward is not True:
+        raise ValueError(
+            "With `reshard_after_forward` off, FSDP2 keeps every layer on the GPU, which undoes `kt_offload_dense`. "
+            "Leave one of the two out."
+        )
+
+
+def offloads_dense(accelerator: Accelerator, settings: keys.Settings) -> bool:
+    """Whether `kt_offload_dense` is set, and there is a device to offload from."""
+    return bool(settings.get(keys.OFFLOAD_DENSE)) and accelerator.device.type != "cpu"
 
 
 def require_experts(accelerator: Accelerator, models: Sequence[nn.Module], settings: keys.Settings) -> None:

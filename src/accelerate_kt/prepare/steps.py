@@ -4,6 +4,7 @@ With KT on, every model first has its experts attached to the engine. Under FSDP
 one plain process `place_experts` does. What these steps refuse is in `checks.py`.
 """
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.optim import Optimizer
 
 from accelerate_kt.checkpoint.pretrained import gather_before_saving
@@ -37,7 +38,7 @@ from accelerate_kt.optim.guards import require_matching_models
 from accelerate_kt.optim.mixed_meshes import has_mixed_meshes
 from accelerate_kt.optim.parameters import rebinding_optimizers
 from accelerate_kt.patching.checks import marker
-from accelerate_kt.patching.patch import Original
+from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.prepare import checks
 from accelerate_kt.prepare.report import announce_summary
 from accelerate_kt.utils.overriding import overridden
@@ -99,6 +100,7 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
     checks.require_one_precision(accelerator)
     if applies_kt:
         checks.require_splittable(accelerator, model, expert_parallel_group())
+        _offload_if_asked(accelerator, model)
 
     # 2. Context parallelism, and the FSDP settings for a model that Transformers sharded while loading it.
     if getattr(accelerator.parallelism_config, "cp_enabled", False):
@@ -143,6 +145,18 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
         gather_before_saving(model)
         _start_streaming(accelerator, model)
     return model
+
+
+def _offload_if_asked(accelerator: Accelerator, model: nn.Module) -> None:
+    """Switch FSDP2's offload on for `kt_offload_dense`, and tell an offloaded model where it computes."""
+    plugin, settings = accelerator.state.fsdp_plugin, settings_of(accelerator.state.kt_config)
+    if checks.offloads_dense(accelerator, settings) and not isinstance(plugin.cpu_offload, CPUOffloadPolicy):
+        plugin.cpu_offload = CPUOffloadPolicy()
+    if isinstance(plugin.cpu_offload, CPUOffloadPolicy) and "transformers.modeling_utils" in sys.modules:
+        activate("transformers.offload")
+        for module in model.modules():
+            if hasattr(type(module), "device"):
+                update_record(module, compute_device=accelerator.device)
 
 
 def prepare_reference(accelerator: Accelerator, model: nn.Module) -> nn.Module:

@@ -7,6 +7,7 @@ plain dictionary, so that a parameter that carries one still loads with `torch.l
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 if TYPE_CHECKING:
+    import torch
     from accelerate.data_loader import DataLoaderAdapter
     from torch import Tensor, nn
 
@@ -25,6 +26,8 @@ class Record(TypedDict, total=False):
     expert_layer: "ExpertLayer"  # that runs this module's experts
     baselines: "dict[str, Baseline]"  # of its own parameters, by name, as `prepare` left them
     is_sharded_by_prepare: bool  # and not by its user
+    compute_device: "torch.device"  # of a model whose parameters FSDP2 has offloaded
+    chunk_tokens: int  # see `chunk_loss`
     is_adopted: bool  # Transformers sharded it, and the FSDP settings have been applied since
     rank_local_parameters: "dict[str, nn.Parameter]"
     is_ready_for_zero: bool

@@ -105,7 +105,7 @@ def test_a_base_that_cannot_be_checked_gets_a_warning(adapter, tmp_path, announc
         ({"quant_method": "bitsandbytes"}, {}, "`bitsandbytes`"),
         (formats.SETTINGS["int4"], {"lm_head.weight_zero_point": torch.zeros(2)}, "weight_zero_point"),
         (formats.SETTINGS["fp8"], {"lm_head.weight": torch.zeros(40, 32).to(torch.float8_e4m3fn)}, "lm_head.weight"),
-        (formats.SETTINGS["fp8"], {"lm_head.weight_scale_inv": torch.ones(5, 2)}, "torch.float32"),
+        (formats.SETTINGS["fp8"], {"lm_head.weight_scale_inv": torch.ones(5, 2)}, "lm_head.weight_scale_inv"),
     ],
 )
 def test_a_quantization_that_is_not_read(adapter, capsys, tmp_path, settings, tensors, cause):

@@ -22,11 +22,11 @@ from trl.models.activation_offloading import OffloadActivations
 
 import accelerate_kt
 from accelerate_kt.loading.experts import FileSource, _LazySlice
-from accelerate_kt.moe import materialize
 from accelerate_kt.moe.ops import autograd
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.weights import memory_check, storage
 from accelerate_kt.moe.weights.storage import on_disk_storage
+from accelerate_kt.utils import log
 from helpers.commands import launch
 from helpers.exports import export, refusal
 from helpers.loading import (
@@ -66,6 +66,7 @@ CASES = [  # family, the checkpoint's format, the user's, what is then held, ran
     ("qwen", None, None, "bf16", 2),
     ("granite", None, "int8", "int8", 1),
     ("gpt_oss", None, "int4", "int4", 2),
+    ("granite", None, "nl4", "nl4", 2),
     ("qwen", "fp8", None, "fp8", 3),
     ("qwen", "fp8", "int4", "int4", 1),
     ("qwen", "fp8", "bf16", "bf16", 1),
@@ -384,7 +385,7 @@ def test_quantized_experts_that_are_dequantized_unasked_say_so(checkpoint, annou
 def shown_while_loading(folder):
     screen = io.StringIO()
     with pytest.MonkeyPatch.context() as patch:  # a tiny model is loaded before a bar would appear
-        patch.setattr(materialize, "tqdm", lambda **options: tqdm(**options | {"delay": 0, "file": screen}))
+        patch.setattr(log, "tqdm", lambda **options: tqdm(**options | {"delay": 0, "file": screen}))
         load_and_prepare(folder, "qwen")
     return re.findall(r"Loading experts: 100%.*\| (\d+/\d+)", screen.getvalue())[-1:]
 
@@ -447,7 +448,9 @@ def test_unfreezing_quantized_experts_is_refused(checkpoint):
 
 def test_an_unknown_format_is_refused_before_loading(checkpoint):
     launched("int3")
-    with pytest.raises(ValueError, match="`kt_expert_weight_format` is 'int3', but must be one of bf16, int8, int4"):
+    with pytest.raises(
+        ValueError, match="`kt_expert_weight_format` is 'int3', but must be one of bf16, int8, int4, nl4"
+    ):
         load(checkpoint())
 
 

@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.weights.lazy import LazyParameter
+from accelerate_kt.moe.weights.prefetch import Prefetcher
 from accelerate_kt.moe.weights.states import upcast
 from accelerate_kt.moe.weights.storage import quantized_storage, storage_format
 from accelerate_kt.patches.instances import LORA_MERGE
@@ -46,6 +48,9 @@ class ExpertLayer(ABC):
         self.is_materialized = False  # whether `materialize` has given its weights their state before
         self.requested_format: StorageFormat | None = None  # that the user chose for frozen weights
         self.keeps_checkpoint_format = False  # a quantized checkpoint's experts are then never dequantized to train
+        self.cache_folder: Path | None = None  # `kt_expert_cache`
+        self.is_mapped = False  # from there
+        self.prefetcher = Prefetcher()
         self.caches_activations = False  # under gradient checkpointing
         self.is_prepared = False  # whether `prepare` has seen it
         self.streamer: Streamer | None = None

@@ -8,6 +8,7 @@ from torch import nn
 
 from accelerate_kt.moe.layers.base import ExpertLayer
 from accelerate_kt.moe.layers.grouped import GroupedExperts
+from accelerate_kt.moe.layers.llama4 import Llama4Experts, llama4_block
 from accelerate_kt.moe.layers.lora import is_param_wrapper
 from accelerate_kt.moe.layers.module_list import ModuleListExperts
 from accelerate_kt.moe.layers.probe import up_name
@@ -19,8 +20,11 @@ _SHAPES = (
 )
 
 
-def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
-    """Return the model's expert layers, or those whose names match `pattern`. The model is not changed."""
+def find_layers(model: nn.Module, pattern: str | None, probes_all: bool = True) -> list[ExpertLayer]:
+    """Return the model's expert layers, or those whose names match `pattern`. The model is not changed.
+
+    Grouped experts that the engine would get wrong are refused. `probes_all=False` tries the first only.
+    """
     wrappers = lora_wrappers(model)
     layers: list[ExpertLayer] = []
     for path, module in model.named_modules():
@@ -30,6 +34,8 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
         block = model.get_submodule(path.rpartition(".")[0])
         if (up := up_name(module)) and _takes(module, 3):
             layers.append(GroupedExperts(name, module, up, wrappers[module]))
+        elif up and (llama4 := llama4_block(model, module)):
+            layers.append(Llama4Experts(name, module, up, wrappers[module], llama4))
         elif _looks_routed(name, module, block) if pattern is None else _is_list_of_networks(module):
             layers.append(ModuleListExperts(name, module, block))
         elif pattern is not None:
@@ -37,6 +43,9 @@ def find_layers(model: nn.Module, pattern: str | None) -> list[ExpertLayer]:
                 f"`kt_expert_modules` matches `{name}` ({type(module).__name__}), which the expert engine cannot run. "
                 f"{_SHAPES} Make the pattern match only such modules."
             )
+    for layer in layers if probes_all else layers[:1]:
+        if isinstance(layer, GroupedExperts):
+            layer.formula = layer.find_formula()
     _require_unshared(model, layers)
     return layers
 

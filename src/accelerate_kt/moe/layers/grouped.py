@@ -12,7 +12,7 @@ from accelerate_kt.kernels.precision import precision_of, without_autocast
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.lora import GroupedLora
 from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hooks
-from accelerate_kt.moe.layers.probe import DOWN, infer_formula, run_with_post_norm, up_name
+from accelerate_kt.moe.layers.probe import DOWN, Formula, RoutedForward, infer_formula, run_with_post_norm
 from accelerate_kt.moe.ops.autograd import Options, require_untraced, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.recompute import ActivationCache
@@ -25,6 +25,8 @@ from accelerate_kt.patches.instances import GROUPED_CALL, GROUPED_FORWARD
 
 class GroupedExperts(ExpertLayer):
     """Runs a module that has `gate_up_proj` (or `up_proj`) and `down_proj`, each [experts, out, in] or transposed."""
+
+    formula: Formula  # set by `find_layers`
 
     def __init__(self, name: str, module: nn.Module, up: str, lora_wrappers: list[nn.Module]) -> None:
         super().__init__(name, module, len(getattr(module, DOWN)))
@@ -39,9 +41,16 @@ class GroupedExperts(ExpertLayer):
             [*(slot.parameter for slot in self._weights), *norm.parameters()],
         )
         self._lora = GroupedLora(self, lora_wrappers)
-        self.formula = infer_formula(name, module, up)
-        self._signature = inspect.signature(module.forward)
+        self._signature = inspect.signature(self.interface())
         self._cache = ActivationCache()
+
+    def find_formula(self) -> Formula:
+        """Work out what the module's present `forward` computes, or raise if the engine cannot do the same."""
+        return infer_formula(self.name, self.module, self._up)
+
+    def interface(self) -> RoutedForward:
+        """Return a function whose parameters have the names by which the experts may be called."""
+        return self.module.forward
 
     def slots(self) -> list[Slot]:
         return self._weights + self._lora.slots()
@@ -99,9 +108,15 @@ class GroupedExperts(ExpertLayer):
             inputs = inputs.clone() if inputs is tokens else inputs
             scales = scales.clone() if scales is topk_weights else scales
         options = Options(self.streamer, self._cache if self.caches_activations else None, dispatcher)
+        # A step of generation reads a few experts, and must not wait for a disk that is busy with all the others.
+        uses_most = topk_ids.numel() >= 2 * self.num_experts
+        if uses_most:
+            self.prefetcher.before_forward()
         with without_autocast(inputs):
             up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
             result = run_experts(inputs, topk_ids, scales, up, self.formula.activation_of(self.module), down, options)
+        if uses_most:
+            self.prefetcher.before_backward_of(result)
         return result.to(tokens.device).to(tokens.dtype)
 
     def _projection(self, name: str, exchange: Exchange | None) -> Projection:
@@ -143,7 +158,7 @@ class _ForwardGuard:
             keep_on_host(layer.slots())
         self._is_probing = True
         try:
-            layer.formula = infer_formula(layer.name, module, str(up_name(module)))
+            layer.formula = layer.find_formula()
             GROUPED_FORWARD.install(module, self.run)
         except _ReachedEngine:
             pass

@@ -50,7 +50,7 @@ class ModuleListExperts(ExpertLayer):
         self._linears: dict[nn.Module, Callable[..., Tensor]] = {}  # the forward passes that the engine gave them
         self._calls: dict[nn.Module, functools.partial[Tensor]] = {}  # and those that it gave the experts
         self._runs_on_host: dict[tuple[object, ...], bool] = {}  # by an expert's code
-        self._is_running = self._is_trying = False
+        self._is_running = self._is_trying = self._uses_most = False
         self._exchange: Exchange | None = None
         self._needs_grad = False
         self._streamer: Streamer | None = None  # for the expert that is running
@@ -115,8 +115,12 @@ class ModuleListExperts(ExpertLayer):
         return self._run_trial(on, alike[0].weight, tokens, dtype, streamer)
 
     @torch.compiler.disable
-    def _enter_block(self, block: nn.Module, args: object) -> None:
+    def _enter_block(self, block: nn.Module, args: tuple[object, ...]) -> None:
         self._take_back()
+        # As for grouped experts, but the block's top-k is unknown.
+        self._uses_most = any(isinstance(t, Tensor) and t.shape[:-1].numel() >= self.num_experts for t in args)
+        if self._uses_most:
+            self.prefetcher.before_forward()
         if self.ranks is not None:
             self._exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
             self._needs_grad = self.trains()
@@ -130,6 +134,9 @@ class ModuleListExperts(ExpertLayer):
             )
         output = self._serve_until_all_arrive(block, output)
         self._exchange = None
+        hidden_states = output[0] if isinstance(output, tuple | list) and output else output
+        if self._uses_most and isinstance(hidden_states, Tensor):
+            self.prefetcher.before_backward_of(hidden_states)
         return output
 
     def finish_rounds_before(self, module: nn.Module) -> None:

@@ -23,12 +23,18 @@ def warn_before_loading(model: nn.Module, experts: Formats, dense: Collection[nn
         announce(f"Even frozen, the model will need {_shortage(needed)}. {_remedy(model)}")
 
 
-def require_host_memory(model: nn.Module, experts: Formats, share: float, may_train: bool) -> None:
-    """Raise if the experts and their gradients cannot fit. Only warn about AdamW's state, which is a guess."""
+def require_host_memory(
+    model: nn.Module, experts: Formats, mapped: Collection[nn.Parameter], share: float, may_train: bool
+) -> None:
+    """Raise if the experts and their gradients cannot fit. Only warn about AdamW's state, which is a guess.
+
+    Those that are `mapped` from the expert cache need no memory.
+    """
+    dense = [parameter for parameter in model.parameters() if parameter not in experts]
+    experts = {parameter: format for parameter, format in experts.items() if parameter not in mapped}
     present, certain = host_memory(with_swap=True), share * _bytes(experts, _WITH_GRADIENT if may_train else None)
     if certain > present:
         raise MemoryError(f"The experts need at least {_shortage(certain)}, so they were not loaded. {_remedy(model)}")
-    dense = [parameter for parameter in model.parameters() if parameter not in experts]
     if may_train and (likely := share * _bytes(experts | _on_host(dense), _WITH_ADAMW)) > present:
         announce(f"With AdamW, and before any activations, this job will need {_shortage(likely)}. {_remedy(model)}")
 
@@ -51,6 +57,7 @@ def _shortage(needed: float) -> str:
 def _remedy(model: nn.Module) -> str:
     name = getattr(getattr(model, "config", None), "name_or_path", "") or "MODEL"
     return (
-        "Freeze the experts and train adapters, set `kt_expert_weight_format` to int8 or int4, or add machines. "
+        "Freeze the experts and train adapters. Then set `kt_expert_weight_format` to int8 or nl4, name a folder on a "
+        "fast disk in `kt_expert_cache`, or add machines. "
         f"`accelerate-kt estimate {name}` lists what fits."
     )

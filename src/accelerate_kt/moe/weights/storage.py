@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,11 +18,20 @@ from accelerate_kt.utils.digest import Parts
 from accelerate_kt.utils.log import announce
 
 
+class Provenance(NamedTuple):
+    """Where a source's values come from. Two sources with the same one have the same values."""
+
+    folder: str  # the checkpoint's
+    name: str  # the parameter's, in the model that was loaded
+    fingerprint: str  # of the files, and of how they are read
+
+
 class Source(Protocol):
     """A parameter's matrices in a checkpoint's files. The weight of a `ModuleList` expert is one matrix."""
 
     dtype: torch.dtype  # that holds every value exactly
     format: Format | None  # if `read_quantized` can give them as they are stored
+    provenance: Provenance
 
     def read(self, expert: int) -> Tensor:
         """Read one expert's [rows, columns], in `dtype`."""

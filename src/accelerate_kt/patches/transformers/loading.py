@@ -12,11 +12,12 @@ from accelerate.state import PartialState
 from packaging.version import Version
 
 import _accelerate_kt_hook as hook
+from accelerate_kt.config.keys import OFFLOAD_DENSE
 from accelerate_kt.loading.from_pretrained import settings_in_force
 from accelerate_kt.patching.checks import require
-from accelerate_kt.patching.patch import Original, apply_module, around
+from accelerate_kt.patching.patch import Original, activate, apply_module, around
 from accelerate_kt.patching.requirements import Feature
-from accelerate_kt.quantization.registry import format_of, quantization_of
+from accelerate_kt.quantization.registry import formats_of, needs_decompressing, quantization_of
 from accelerate_kt.utils import record
 
 if TYPE_CHECKING:
@@ -38,10 +39,11 @@ def apply_patches() -> None:
 
 
 def patch_loading_once_imported() -> None:
-    """Apply these patches now if Transformers' models are imported, and otherwise have the startup hook do it then."""
+    """Patch loading now where Transformers is imported, and otherwise have the startup hook do it then."""
     hook.uses_kt = True
-    if _MODULE in sys.modules:
-        apply_patches()
+    for module, patches in hook.FOR_LOADING.items():
+        if module in sys.modules:
+            activate(patches)
 
 
 @around(
@@ -59,7 +61,7 @@ def get_hf_quantizer(
     text_config, stored = config.get_text_config(decoder=True), quantization_of(config)
     has_experts = any("expert" in name and value for name, value in text_config.to_dict().items() if name[0] != "_")
     method = asked.get("quant_method") if isinstance(asked, Mapping) else getattr(asked, "quant_method", None)
-    is_same_method = asked is None or method == stored.get("quant_method")
+    is_same_method = asked is None or method == stored.get("quant_method") or getattr(asked, "dequantize", False)
     if stored and has_experts and is_same_method and _is_readable(stored):
         for part in (config, text_config):
             vars(part).pop("quantization_config", None)
@@ -70,9 +72,9 @@ def get_hf_quantizer(
 
 def _is_readable(quantization: Mapping[str, Any]) -> bool:
     try:
-        format_of(quantization)
+        formats_of(quantization)
     except ValueError:
-        return False
+        return needs_decompressing(quantization)
     return True
 
 
@@ -85,15 +87,16 @@ def _is_readable(quantization: Mapping[str, Any]) -> bool:
 def get_device_map(
     original: Original, model: "PreTrainedModel", device_map: str | dict[str, object], *args: Any, **kwargs: Any
 ) -> object:
-    """Load a model with host experts onto one device, or with several ranks leave its placement to `prepare`."""
+    """Load a model with host experts onto one device, or leave its placement to `prepare`, which will shard it."""
     is_spread = isinstance(device_map, str) or len(set(device_map.values())) > 1 or "disk" in device_map.values()
-    if is_spread and (settings := settings_in_force()) is not None:
+    settings = settings_in_force()
+    if settings is not None and (is_spread or settings.get(OFFLOAD_DENSE)):
         from accelerate_kt.loading.experts import expert_matrices
 
         if expert_matrices(model, settings):
             is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
             device = PartialState._shared_state.get("device") or PartialState.default_device.fget(None)
-            return {"": device} if is_alone and device.type != "cpu" else None
+            return {"": device} if is_alone and device.type != "cpu" and not settings.get(OFFLOAD_DENSE) else None
     return original(model, device_map, *args, **kwargs)
 
 
@@ -134,7 +137,9 @@ def load_pretrained_model(
         load_config = dataclasses.replace(load_config, device_map=dict.fromkeys(tables, "cpu") | load_config.device_map)
     name = str(load_config.pretrained_model_name_or_path)
     index = (load_config.sharded_metadata or {}).get("weight_map", {})
-    checkpoint = open_checkpoint(name, files, index, format_of(quantization) if quantization else None)
+    if not quantization and load_config.hf_quantizer is None:  # Transformers skips a method that it does not know
+        quantization = quantization_of(model.config)
+    checkpoint = open_checkpoint(name, model.config.model_type, files, index, quantization)
 
     def load(rest: dict[str, Any], expected: list[str]) -> "Loaded":  # it reserves GPU memory for what it expects
         return original(model, rest, files, load_config, **kwargs | {"expected_keys": expected})

@@ -53,7 +53,7 @@ if __name__ == "__main__":
     batches = torch.tensor([ids[:LENGTH] for ids in AutoTokenizer.from_pretrained(granite.MODEL)(texts).input_ids])
     print("| Format | Bytes for a weight | Perplexity | Change |\n|---|---|---|---|")
     first = None
-    for name in ("bf16", "int8", "int4", *FAKE_QUANTIZED):
+    for name in ("bf16", "int8", "nl4", "int4", *FAKE_QUANTIZED):
         size, perplexity = measure(name, batches.split(2))
         first = first or perplexity
         print(f"| {name} | {size:.3f} | {perplexity:.3f} | {perplexity / first - 1:+.1%} |", flush=True)

@@ -1,8 +1,11 @@
-"""Rewrite the tables of settings and of feature pairs, from the lists that the code uses. Run it with `make docs`."""
+"""Rewrite the tables of settings, feature pairs and popular models from the code. Run it with `make docs`."""
 
 import runpy
 from pathlib import Path
 
+from accelerate_kt.cli.estimate.memory import Job, estimate
+from accelerate_kt.cli.estimate.plan import Machine, fastest, launch_command
+from accelerate_kt.cli.estimate.shape import build, shape_of
 from accelerate_kt.config.keys import KEYS
 from accelerate_kt.config.values import as_text
 
@@ -48,8 +51,23 @@ def pairs():
     return f"{table(header, grid)}\n{table(['Refused', 'Why'], reasons)}"
 
 
+def models():
+    rows = []
+    for name, (kind, sizes) in runpy.run_path(str(DOCS / "models.py"))["MODELS"].items():
+        shape = shape_of(build(kind(**sizes, dtype="bfloat16")))
+        weights = shape.dense.count + sum(layer.weights.count for layer in shape.experts)
+        memory = 64 if weights < 300e9 else 128
+        usual = Job(tokens=8192, gradient_checkpointing=True, chunked_loss=True)
+        job = fastest(shape, usual, Machine(memory * 1e9, (24e9,)), {"gradient_checkpointing", "chunked_loss"})
+        needs = estimate(shape, job, has_gpu=True)
+        sizes = [f"{size / 1e9:.0f}" if size else "" for size in (needs.host_needed, needs.gpu_needed, needs.disk)]
+        offloads = "yes" if job.offload_activations else ""
+        rows.append([name, f"{weights / 1e9:,.0f}B", str(memory), *sizes, offloads, f"`{launch_command(job)}`"])
+    return table(["Model", "Weights", "Machine", "Host", "GPU", "Disk", "Offload activations", "Command"], rows)
+
+
 def pages():
-    tables = {DOCS / "settings.md": settings(), DOCS / "tested.md": pairs()}
+    tables = {DOCS / "settings.md": settings(), DOCS / "tested.md": pairs(), DOCS / "planning.md": models()}
     return {page: f"{page.read_text('utf-8').split(MARK)[0]}{MARK}\n{text}" for page, text in tables.items()}
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 import re
+import shlex
 import sys
 
 import huggingface_hub
@@ -16,7 +17,8 @@ import _accelerate_kt_command
 import accelerate_kt
 from accelerate_kt.cli.estimate.command import main
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Job, estimate
-from accelerate_kt.cli.estimate.report import Machine, report
+from accelerate_kt.cli.estimate.plan import Machine, fastest, launch_command
+from accelerate_kt.cli.estimate.report import report
 from accelerate_kt.cli.estimate.shape import Weights, read_config, shape_of
 from accelerate_kt.cli.estimate.shape import build as build_on_meta
 from helpers.loading import load_and_prepare, save_checkpoint
@@ -128,6 +130,64 @@ def test_activations_that_are_not_counted_are_mentioned(kind, is_eager):
     assert ("eager attention" in report("model", shape(kind), Job(), Machine(64e9, ()))) == is_eager
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_fits_and_takes_no_saving_that_it_does_not_need(large, seed):
+    pick = random.Random(seed).choice
+    machine = Machine(pick([4, 5, 6, 8, 64]) * 1e9, pick([(), (3e9,), (4e9,), (24e9,)]))
+    job, has_gpu = Job(pick(MODES[:2]), tokens=pick([64, 2048, 8192])), bool(machine.gpus)
+    if (best := fastest(large, job, machine)) is None:
+        savings = {"gradient_checkpointing": True, "chunked_loss": True, "kt_expert_cache": "folder"}
+        least = dataclasses.replace(job, kt_expert_weight_format="nl4", kt_offload_dense=has_gpu, **savings)
+        assert machine.shortfall(least, estimate(large, least, has_gpu))
+        return
+    assert machine.shortfall(best, estimate(large, best, has_gpu)) is None
+    for name in ("kt_expert_cache", "kt_offload_dense", "offload_activations", "chunked_loss"):
+        if getattr(best, name):
+            without = dataclasses.replace(best, **{name: getattr(job, name)})
+            assert machine.shortfall(without, estimate(large, without, has_gpu)), name
+
+
+def test_a_plan_quantizes_only_what_does_not_fit_and_keeps_what_was_given(large):
+    def plan(host, **given):
+        best = fastest(large, Job(tokens=64, **given), Machine(host * 1e9, (24e9,)), given)
+        return best.kt_expert_weight_format, best.kt_expert_cache is not None
+
+    assert [plan(host, kt_expert_device="cpu") for host in (64, 5.5, 4.3, 3.7)] == [
+        (None, False),
+        ("int8", False),
+        ("nl4", False),
+        ("nl4", True),
+    ]
+    assert plan(6, kt_expert_weight_format="bf16", kt_expert_device="cpu") == ("bf16", True)
+
+
+def test_the_launcher_takes_the_planned_command():
+    from accelerate.commands.launch import launch_command_parser
+
+    job = Job(kt_expert_cache="my cache", kt_offload_dense=True, retains=True, kt_expert_device="auto")
+    args = launch_command_parser().parse_args(shlex.split(launch_command(job))[2:])
+    assert (args.training_script, args.flag_kt_expert_cache, args.flag_kt_offload_dense) == (
+        "train.py",
+        "my cache",
+        True,
+    )
+
+
+def test_a_reference_model_doubles_the_frozen_weights(large):
+    one, two = (estimate(large, Job("frozen", lora_rank=1, reference_model=flag), True) for flag in (False, True))
+    assert two.host["Experts"] == 2 * one.host["Experts"]
+    assert two.gpu["Other weights"] == pytest.approx(2 * one.gpu["Other weights"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("gpu", "said"), [("24", "GPUs of 24.0 GB"), ("24 GiB", "GPUs of 25.8 GB"), ("0", "no GPU")])
+def test_the_command_plans_for_another_machine(tmp_path, capsys, gpu, said):
+    transformers.Qwen3MoeConfig(num_hidden_layers=3).save_pretrained(tmp_path)
+    assert main([str(tmp_path), "--host_memory", "1TB", "--gpu_memory", gpu]) == 0
+    output = capsys.readouterr().out
+    assert f"1,000.0 GB of host memory, and {said}." in output
+    assert f"accelerate launch --use_kt --num_processes 1 {'--kt_expert_device auto ' * (gpu != '0')}train.py" in output
+
+
 def test_the_command_needs_only_the_config(tmp_path, monkeypatch, capsys):
     config = transformers_config("qwen", 4)
     config.dtype = "float16"
@@ -137,7 +197,7 @@ def test_the_command_needs_only_the_config(tmp_path, monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "--mode full --dtype fp16 --ranks 1 --machines 1 --tokens 2000" in output
     assert len(re.findall(r"(?m)^(frozen|lora|full) +fp(16|32) +(on|off) +fp", output)) == 12
-    assert len(re.findall(r"(?m)^(frozen|lora) +fp16 +(on|off) +int[48] ", output)) == 8
+    assert len(re.findall(r"(?m)^(frozen|lora) +fp16 +(on|off) +(int8|nl4) ", output)) == 8
 
 
 @pytest.mark.parametrize(
@@ -147,7 +207,7 @@ def test_the_command_needs_only_the_config(tmp_path, monkeypatch, capsys):
         ("{", "cannot read"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "cannot read .* custom code"),
         ({"model_type": "llama", "num_hidden_layers": 1}, "LlamaForCausalLM has no routed experts"),
-        ({"model_type": "mixtral", "quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+        ({"model_type": "mixtral", "quantization_config": {"quant_method": "awq"}}, "is quantized"),
     ],
 )
 def test_a_model_that_cannot_be_estimated(tmp_path, capsys, config, message):
@@ -166,7 +226,12 @@ def test_a_model_that_is_not_here(monkeypatch, capsys, name, message):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--tokens", "0"], "1 or more"), (["--dtype", "int4"], "bf16"), (["--machines", "2"], "multiple of --machines")],
+    [
+        (["--gpu_memory", "lots"], "such as 24"),
+        (["--tokens", "0"], "1 or more"),
+        (["--dtype", "int4"], "bf16"),
+        (["--machines", "2"], "multiple of --machines"),
+    ],
 )
 def test_a_bad_flag(capsys, flags, message):
     with pytest.raises(SystemExit):

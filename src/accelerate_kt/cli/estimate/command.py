@@ -1,12 +1,14 @@
-"""Say how much host and GPU memory a job with host experts needs, and which choices fit this machine."""
+"""Say how much host and GPU memory a job with host experts needs, and the fastest settings that fit a machine."""
 
 import argparse
 import importlib.util
+import re
 import sys
 from typing import Any
 
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Job
-from accelerate_kt.cli.estimate.report import report, this_machine
+from accelerate_kt.cli.estimate.plan import Machine, this_machine
+from accelerate_kt.cli.estimate.report import report
 from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
 from accelerate_kt.config.values import ACTIVATION_POLICY, Kind, whole_number
 from accelerate_kt.patching.checks import require
@@ -15,10 +17,25 @@ from accelerate_kt.quantization.registry import QUANTIZERS
 
 _COUNTS = {
     "ranks": "processes, over all machines",
-    "machines": "machines like this one",
+    "machines": "machines of this kind",
     "tokens": "tokens in one forward pass of one rank: its batch size times the sequence length",
     "lora_rank": "rank of the adapters",
 }
+_SWITCHES = {
+    "gradient_checkpointing": "replay each layer in the backward pass",
+    "offload_activations": "keep the checkpointed activations on the host. Implies --gradient_checkpointing",
+    "chunked_loss": "compute the loss in chunks, as TRL and `accelerate_kt.chunk_loss` do",
+    "reference_model": "hold a second, frozen copy of the model, as DPO and GRPO do without LoRA",
+    "kt_offload_dense": "keep the dense part on the host",
+}
+_UNITS = {"": 1e9, "g": 1e9, "gb": 1e9, "gib": 2**30, "t": 1e12, "tb": 1e12, "tib": 2**40, "mb": 1e6, "mib": 2**20}
+
+
+def _size(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", text.lower())
+    if not found or found[2] not in _UNITS:
+        raise argparse.ArgumentTypeError(f"it is {text!r}, but must be a size, such as 24, 24GB or 24GiB")
+    return float(found[1]) * _UNITS[found[2]]
 
 
 def _checked(kind: Kind, text: str) -> Any:
@@ -37,55 +54,53 @@ def _retains(text: str) -> bool:
 
 
 def _parse(arguments: list[str]) -> dict[str, Any]:
-    parser = argparse.ArgumentParser(prog="accelerate-kt estimate", description=__doc__, allow_abbrev=False)
+    """Return the options that were given."""
+    parser = argparse.ArgumentParser(
+        prog="accelerate-kt estimate", description=__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
     parser.add_argument("model", help="a name on the Hub, a folder, or a config.json. No weights are read.")
     parser.add_argument(
         "--mode",
         type=str.lower,
         choices=MODES,
-        default=Job.mode,
         help="frozen: LoRA on all but the experts; lora: LoRA on the experts (default); full: every weight trains",
     )
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help="as loaded (default: the checkpoint's)")
     for name, meaning in _COUNTS.items():
-        default = getattr(Job, name)
-        parser.add_argument(
-            f"--{name}", type=_count, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
-    parser.add_argument("--gradient_checkpointing", action="store_true", help="replay each layer in the backward pass")
+        parser.add_argument(f"--{name}", type=_count, metavar="N", help=f"{meaning} (default: {getattr(Job, name)})")
+    parser.add_argument("--host_memory", type=_size, metavar="GB", help="of each machine (default: this one's)")
+    parser.add_argument("--gpu_memory", type=_size, metavar="GB", help="of each GPU, or 0 (default: this machine's)")
+    for name, meaning in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=meaning)
+    parser.add_argument("--kt_expert_cache", metavar="FOLDER", help="map frozen experts from disk")
     parser.add_argument(
         "--kt_expert_weight_format",
         type=str.lower,
         choices=["bf16", *QUANTIZERS],
         help="of frozen experts (default: the checkpoint's)",
     )
-    parser.add_argument(
-        "--kt_expert_device", type=str.lower, choices=["cpu", "gpu", "auto"], default="cpu", help="(default: cpu)"
-    )
+    parser.add_argument("--kt_expert_device", type=str.lower, choices=["cpu", "gpu", "auto"], help="(default: cpu)")
     parser.add_argument(
         "--kt_activation_policy",
         dest="retains",
         type=_retains,
-        default=False,
         metavar="JSON",
         help="""as for the launcher, such as '{"cpu": "retain"}'""",
     )
-    options = parser.parse_args(arguments)
-    if options.mode == "full" and options.kt_expert_weight_format in QUANTIZERS:
-        parser.error(
-            f"{options.kt_expert_weight_format} experts cannot be trained. Use --mode lora, or leave the format out"
-        )
-    if options.ranks % options.machines:
-        parser.error(
-            f"--ranks counts all machines, so it must be a multiple of --machines, which is {options.machines}"
-        )
-    return vars(options)
+    options = vars(parser.parse_args(arguments))
+    if options.get("mode") == "full" and (format := options.get("kt_expert_weight_format")) in QUANTIZERS:
+        parser.error(f"{format} experts cannot be trained. Use --mode lora, or leave the format out")
+    if options.get("mode") == "full" and "kt_expert_cache" in options:
+        parser.error("--kt_expert_cache holds only frozen experts. Use --mode lora, or leave it out")
+    if options.get("ranks", Job.ranks) % (machines := options.get("machines", Job.machines)):
+        parser.error(f"--ranks counts all machines, so it must be a multiple of --machines, which is {machines}")
+    return options | ({"gradient_checkpointing": True} if "offload_activations" in options else {})
 
 
 def main(arguments: list[str]) -> int:
     """Run `accelerate-kt estimate`, and return its exit status."""
     options = _parse(arguments)
-    name = options.pop("model")
+    name, host, gpu = (options.pop(key, None) for key in ("model", "host_memory", "gpu_memory"))
     try:
         if importlib.util.find_spec("transformers") is None:
             raise ValueError("It needs Transformers. Install accelerate-kt with its `transformers` extra.")
@@ -95,6 +110,8 @@ def main(arguments: list[str]) -> int:
     except (ValueError, ImportError) as error:
         print(f"accelerate-kt estimate: {error}", file=sys.stderr)
         return 1
-    options["dtype"] = options["dtype"] or next((key for key in DTYPES if DTYPES[key] == shape.saved_as), "fp32")
-    print(report(name, shape, Job(**options), this_machine()))
+    options.setdefault("dtype", next((key for key in DTYPES if DTYPES[key] == shape.saved_as), "fp32"))
+    job, here = Job(**options), this_machine()
+    gpus = here.gpus if gpu is None else (gpu,) * job.local_ranks if gpu else ()
+    print(report(name, shape, job, Machine(here.host if host is None else host, gpus), fixed=options))
     return 0

@@ -1,10 +1,12 @@
 """The bytes that a job needs, modeled on how the experts, FSDP2 and loading allocate them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from accelerate_kt.chunked_loss import CHUNK_TOKENS
 from accelerate_kt.cli.estimate.shape import Block, Experts, Shape
 from accelerate_kt.moe.ops.schedule import STREAMED_ROWS, STREAMED_WEIGHTS
 from accelerate_kt.moe.ops.streaming import IN_FLIGHT
@@ -17,6 +19,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP32 = 4
 _GRADIENT_AND_MOMENTS = 3 * _FP32
 _LOSS = 3 * _FP32  # for each logit: its log-probability, and two gradients
+_GRADIENTS = 0.5  # that a layer's backward pass holds at once, as a share of the layer's activations
+_NORM_BACKWARD = 5 * _FP32  # for each value of a norm that is written in torch
+_HIDDEN_STATES = 2  # copies of the hidden states outside any layer, such as their gradient
 _PROCESS = 0.5e9  # Python with torch, Transformers and PEFT
 _DEQUANTIZING = 8  # for each weight of a streamed group: its larger projection, twice in fp32 and once unpacked
 _FRAGMENTATION = 1.5  # on the host, freed temporaries leave gaps between the activations that are kept
@@ -39,6 +44,11 @@ class Job:
     kt_expert_weight_format: str | None = None
     kt_expert_device: str = "cpu"
     retains: bool = False  # the experts' activations, under gradient checkpointing
+    offload_activations: bool = False  # those that gradient checkpointing keeps
+    chunked_loss: bool = False
+    reference_model: bool = False
+    kt_expert_cache: str | None = None
+    kt_offload_dense: bool = False
 
     @property
     def local_ranks(self) -> int:
@@ -67,6 +77,7 @@ class Estimate:
     host: Parts  # while training, on the fullest machine
     gpu: Parts  # on each GPU
     loading: float  # the host's peak before training starts
+    disk: float  # for the expert cache
 
     @property
     def training(self) -> float:
@@ -83,45 +94,49 @@ class Estimate:
 
 def estimate(shape: Shape, job: Job, has_gpu: bool) -> Estimate:
     """Estimate a job's peak memory, with the dense part on a GPU or on the host."""
-    host = _experts_on_machine(shape, job)
-    dense = _dense_on_rank(shape, job, has_gpu)
+    dense, offloaded = _dense_on_rank(shape, job, has_gpu)
     processes = job.local_ranks * (_PROCESS + has_gpu * _CUDA_ON_HOST)
-    host["Python and libraries"] = processes
-    for name, size in () if has_gpu else dense.items():
-        host[name] = host.get(name, 0) + job.local_ranks * size
+    of_ranks = {name: job.local_ranks * size for name, size in (offloaded if has_gpu else dense).items()}
+    host = _added(_experts_on_machine(shape, job), of_ranks, {"Python and libraries": processes})
     gpu = dense | {"Python and libraries": _CUDA_ON_GPU} if has_gpu else {}
     if has_gpu and job.kt_expert_device != "cpu":
-        host["Streaming"], gpu["Streaming"] = _streaming(shape, job)
+        host["Streaming"] = _streaming(shape, job)[0]
 
     # Until `prepare`, every rank has all adapters and the dense part. In its saved type, that is a view of the file.
     copies = job.local_ranks if DTYPES[job.dtype] != shape.saved_as or shape.quantized_as else 1
     adapters = _FP32 * job.lora_rank * sum(layer.weights.lora for layer in shape.experts) * (job.mode == "lora")
-    whole = copies * shape.dense.count * job.value_bytes
-    return Estimate(host, gpu, processes + whole + max(job.local_ranks * adapters, host["Experts"]))
+    whole = (1 + job.reference_model) * copies * shape.dense.count * job.value_bytes
+    loading = (
+        processes + max(whole, offloaded.get("Other weights", 0)) + max(job.local_ranks * adapters, host["Experts"])
+    )
+    experts = sum(layer.weights.count for layer in shape.experts) * bytes_per_weight(job.expert_format(shape))
+    return Estimate(host, gpu, loading, experts if job.kt_expert_cache else 0)
 
 
-def _streaming(shape: Shape, job: Job) -> tuple[float, float]:
-    """Return the bytes of streaming's pinned buffers on this machine, and of its working set on each GPU."""
+def _streaming(shape: Shape, job: Job) -> tuple[float, float, float]:
+    """Return the bytes of streaming's pinned buffers on this machine, and on each GPU between layers and in one."""
     layer = max(shape.experts, key=lambda layer: layer.weights.count / layer.count)
     expert, storage = layer.weights.count / layer.count, job.expert_format(shape)
     group, trains = max(expert, min(STREAMED_WEIGHTS, layer.weights.count)), job.mode == "full"
     transferred = group * (_FP32 if trains else bytes_per_weight(storage))
     dequantizes = isinstance(storage, Format) and not trains
-    upcast = group * (job.value_bytes + dequantizes * _DEQUANTIZING + trains * _FP32)
+    upcast = group * (job.value_bytes + trains * _FP32)
     rows = min(job.tokens * layer.top_k, max(STREAMED_ROWS, job.tokens * job.ranks))
     # A group's inputs, outputs and their gradients, and the sums for all of this rank's tokens.
-    activations = _FP32 * (
-        rows * 3 * (shape.hidden_size + layer.gate_up_size) + 2 * job.ranks * job.tokens * shape.hidden_size
-    )
-    pinned = IN_FLIGHT * 2 ** math.ceil(math.log2(transferred * (1 + trains)))
-    return job.local_ranks * 2 * pinned, IN_FLIGHT * transferred + upcast + activations
+    activations = rows * (shape.hidden_size + layer.gate_up_size) * (2 * job.value_bytes + _FP32)
+    activations += 2 * job.ranks * job.tokens * shape.hidden_size * _FP32
+    working = upcast + max(activations, dequantizes * group * _DEQUANTIZING)
+    pinned = IN_FLIGHT * _pinned(transferred * (1 + trains))
+    return job.local_ranks * 2 * pinned, IN_FLIGHT * transferred, IN_FLIGHT * transferred + working
 
 
 def _experts_on_machine(shape: Shape, job: Job) -> Parts:
     weights = sum(_share(layer, job) * layer.weights.count for layer in shape.experts)
     adapters = job.lora_rank * sum(_share(layer, job) * layer.weights.lora for layer in shape.experts)
     trainable = {"frozen": 0, "lora": adapters, "full": weights}[job.mode]
-    frozen = 0 if job.mode == "full" else weights
+    frozen = weights * ((job.mode != "full") + job.reference_model)
+    if job.kt_expert_cache:  # the page cache must hold the layer that runs, and the one that is being read
+        frozen = min(frozen, 2 * max(_share(layer, job) * layer.weights.count for layer in shape.experts))
     largest = max(_share(layer, job) * layer.weights.largest for layer in shape.experts)
     kept = [_kept_by_experts(layer, shape, job) for layer in shape.experts]
     return {
@@ -146,30 +161,67 @@ def _kept_by_experts(layer: Experts, shape: Shape, job: Job) -> float:
     return tokens * job.value_bytes * (copies * shape.hidden_size + share * layer.top_k * layer.gate_up_size) + factors
 
 
-def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> Parts:
+def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> tuple[Parts, Parts]:
+    """Return what one rank's dense part takes where it computes, at its peak, and what it has offloaded to the host."""
     trainable = {"frozen": job.lora_rank * shape.dense.lora, "lora": 0, "full": shape.dense.count}[job.mode]
-    frozen = 0 if job.mode == "full" else shape.dense.count
-    gathered = 0.0
-    if job.ranks > 1:  # FSDP2 holds two layers whole, and whatever is outside the layers
-        layers = [block.weights for block in shape.blocks]
-        gathered = (shape.dense.count - sum(layers) + 2 * max(layers)) * job.value_bytes
-        gathered *= 2 if job.mode == "full" else 1  # with their gradients
-    slack = 1 if has_gpu else _FRAGMENTATION
-    kept = [slack * _kept_by_block(block, job) for block in shape.blocks]
-    loss = shape.vocab_size * _LOSS
-    if job.gradient_checkpointing:  # each layer's input, and the one that is being replayed with its gradients
-        per_token = slack * len(kept) * shape.hidden_size * job.value_bytes + max(loss, 2 * max(kept))
-    else:
-        per_token = sum(kept) + loss
+    frozen = shape.dense.count * ((job.mode != "full") + job.reference_model)
+    offloads = has_gpu and job.kt_offload_dense
     # On a GPU, AdamW's step takes all tensors at once, and makes one more of each.
-    step = trainable if has_gpu else 2 * min(trainable, shape.dense.largest)
-    if has_gpu and job.kt_expert_device != "cpu":  # the experts' inputs then stay on the GPU
-        per_token += shape.hidden_size * job.value_bytes * (1 if job.gradient_checkpointing else len(shape.experts))
-    return {
-        "Other weights": (frozen * job.value_bytes + trainable * _FP32) / job.ranks + gathered,
+    step = trainable if has_gpu and not offloads else 2 * min(trainable, shape.dense.largest)
+    shards = {
+        "Other weights": (frozen * job.value_bytes + trainable * _FP32) / job.ranks,
         "Gradients and AdamW": (trainable * _GRADIENT_AND_MOMENTS + step * _FP32) / job.ranks,
-        "Activations": job.tokens * per_token,
     }
+    offloaded: Parts = {}
+    if offloads:
+        shards["Other weights"] *= shape.pinned / shape.dense.count
+        shards, offloaded = {}, shards
+    if has_gpu and job.offload_activations:
+        offloaded["Activations"] = len(shape.blocks) * _pinned(job.tokens * shape.hidden_size * job.value_bytes)
+    return _added(shards, max(_phases(shape, job, has_gpu), key=lambda parts: sum(parts.values()))), offloaded
+
+
+def _phases(shape: Shape, job: Job, has_gpu: bool) -> Iterator[Parts]:
+    """Yield what a rank holds beside its shards, at each moment that can be its peak."""
+    streams, slack = has_gpu and job.kt_expert_device != "cpu", 1 if has_gpu else _FRAGMENTATION
+    idle, busy = ({"Streaming": size} if streams else {} for size in _streaming(shape, job)[1:])
+    row = job.tokens * shape.hidden_size * job.value_bytes
+    # With streaming, the experts' inputs stay on the GPU too.
+    kept = [slack * job.tokens * _kept_by_block(block, job) + streams * row for block in shape.blocks]
+    if job.gradient_checkpointing:
+        saved = 0 if has_gpu and job.offload_activations else slack * len(kept) * row
+    else:  # nothing is saved before the first weight that trains
+        first = next(index for index, block in enumerate(shape.blocks) if block.experts)
+        saved = sum(kept[first + 1 :] if job.mode == "lora" else kept)
+    offloads, table = has_gpu and job.kt_offload_dense, shape.vocab_size * shape.hidden_size
+    others = max(shape.dense.count - sum(block.weights for block in shape.blocks) - 2 * table, 0)  # a vision tower, say
+
+    def holding(gathered: float, activations: float) -> Parts:
+        """Count whole weights only where FSDP2 gathers them, and with their gradients if they train."""
+        weights = (offloads or job.ranks > 1) * (others + gathered) * job.value_bytes * (1 + (job.mode == "full"))
+        return {"Other weights": weights, "Activations": activations}
+
+    if offloads:  # `prepare` shards the head on the GPU, while the embedding is still there
+        yield holding((2 + 1 / job.ranks) * table, 0)
+    around = saved + _HIDDEN_STATES * row
+    # The head is gathered through a buffer. On several ranks, the last one is freed only at the next gathering.
+    yield holding((2 + (offloads and job.ranks > 1) / job.ranks) * table, around) | idle
+    logits = shape.vocab_size * (min(job.tokens, CHUNK_TOKENS) if job.chunked_loss else job.tokens)
+    yield holding(min(job.ranks, 2) * table, around + logits * _LOSS) | idle
+    for block, own in zip(shape.blocks, kept, strict=True):  # its backward pass
+        gathered = block.weights * min(job.ranks, 2)  # several ranks gather the next layer ahead
+        replayed = around + job.gradient_checkpointing * own
+        yield holding(gathered, replayed + max(_GRADIENTS * own, _NORM_BACKWARD * row / job.value_bytes)) | idle
+        yield holding(gathered, replayed) | (busy if block.experts else idle)
+
+
+def _added(*all_parts: Parts) -> Parts:
+    return {name: sum(each.get(name, 0) for each in all_parts) for parts in all_parts for name in parts}
+
+
+def _pinned(size: float) -> int:
+    """Return the bytes that torch pins for a tensor of this size."""
+    return 2 ** math.ceil(math.log2(size))
 
 
 def _kept_by_block(block: Block, job: Job) -> float:
@@ -178,4 +230,4 @@ def _kept_by_block(block: Block, job: Job) -> float:
     kept = block.outputs * job.value_bytes + block.normed * _FP32
     if job.mode == "full":
         return kept + (block.inputs + block.normed) * job.value_bytes
-    return kept + (job.mode == "frozen") * block.inputs * _FP32
+    return kept + (job.mode == "frozen") * block.adapted * _FP32

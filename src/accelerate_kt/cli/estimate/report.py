@@ -1,17 +1,13 @@
-"""Comparing an estimate with this machine, in the tables that `accelerate-kt estimate` prints."""
+"""Comparing an estimate with a machine, in the tables that `accelerate-kt estimate` prints."""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
+from collections.abc import Collection, Sequence
 
 from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Estimate, Job, estimate
+from accelerate_kt.cli.estimate.plan import RETAIN, Machine, as_flags, fastest, launch_command, script_settings
 from accelerate_kt.cli.estimate.shape import Shape
-from accelerate_kt.fsdp2.cpu import lacks_accelerator
-from accelerate_kt.quantization.registry import QUANTIZERS, format_name
-from accelerate_kt.utils.limits import host_memory
+from accelerate_kt.quantization.registry import format_name
 
 _COLUMNS = ("Host", "Each GPU", "Host, no GPU")
 _PARTS = ("Experts", "Other weights", "Gradients and AdamW", "Activations", "Streaming", "Python and libraries")
@@ -21,56 +17,43 @@ _UNCOUNTED = (
 )
 
 
-@dataclass(frozen=True)
-class Machine:
-    """A machine's bytes of host memory, and those of each of its GPUs."""
-
-    host: float
-    gpus: tuple[int, ...]
-
-    def shortfall(self, job: Job, needs: Estimate) -> str | None:
-        """Return why the job does not fit this machine, or None if it does."""
-        if 0 < len(self.gpus) < job.local_ranks:
-            return f"needs {job.local_ranks} GPUs"
-        lacks = {
-            "host": needs.host_needed > self.host,
-            "GPU": any(needs.gpu_needed > size for size in self.gpus[: job.local_ranks]),
-        }
-        short = " and ".join(name for name, is_short in lacks.items() if is_short)
-        return f"too little {short} memory" if short else None
-
-
-def this_machine() -> Machine:
-    """Measure the memory that this process may use."""
-    host = host_memory()
-    if lacks_accelerator():
-        return Machine(host, ())
-    backend = torch.get_device_module()
-    return Machine(host, tuple(backend.get_device_properties(i).total_memory for i in range(backend.device_count())))
-
-
-def report(name: str, shape: Shape, job: Job, machine: Machine) -> str:
-    """Return the text that `accelerate-kt estimate` prints."""
+def report(name: str, shape: Shape, job: Job, machine: Machine, fixed: Collection[str] = ()) -> str:
+    """Return the text that `accelerate-kt estimate` prints. The plan keeps the job's `fixed` fields."""
     experts = sum(layer.weights.count for layer in shape.experts)
     gpus = f"GPUs of {', '.join(map(_gb, machine.gpus))}" if machine.gpus else "no GPU"
     here = estimate(shape, job, bool(machine.gpus))
     shortfall = machine.shortfall(job, here)
     paragraphs = (
         f"{name}: {experts / 1e9:,.2f}B weights in {len(shape.experts)} layers of experts, and "
-        f"{shape.dense.count / 1e9:,.2f}B others.\nThis machine: {_gb(machine.host)} of host memory, and {gpus}.",
-        " ".join(["For", *_flags(job)]) + ":",
+        f"{shape.dense.count / 1e9:,.2f}B others.\nThe machine: {_gb(machine.host)} of host memory, and {gpus}.",
+        f"For {_flags(job)}:",
         _breakdown_table(shape, job),
         f"This job {f'does not fit: {shortfall}' if shortfall else 'fits'}.",
         _alternatives_table(shape, job, machine),
+        _plan(shape, job, machine, fixed),
         *(() if shape.has_fused_attention else (_UNCOUNTED,)),
     )
     return "\n\n".join(paragraphs)
 
 
-def _flags(job: Job) -> list[str]:
+def _plan(shape: Shape, job: Job, machine: Machine, fixed: Collection[str]) -> str:
+    if (best := fastest(shape, job, machine, fixed)) is None:
+        return "No settings make this job fit. Use fewer tokens in one pass, LoRA, or more memory."
+    needs = estimate(shape, best, bool(machine.gpus))
+    places = {"on the host": needs.host_needed, "on each GPU": needs.gpu_needed, "on a fast disk": needs.disk}
+    lines = [
+        f"The fastest settings that fit need {', '.join(f'{_gb(size)} {at}' for at, size in places.items() if size)}:",
+        f"  {launch_command(best)}",
+    ]
+    if settings := script_settings(best):
+        lines += ["In the script, unless its trainer does so by default:", *(f"  {each}" for each in settings)]
+    return "\n".join(lines)
+
+
+def _flags(job: Job) -> str:
     values = dataclasses.asdict(job)
-    values["kt_activation_policy"] = values.pop("retains") and """'{"cpu": "retain"}'"""
-    return [f"--{name}" if value is True else f"--{name} {value}" for name, value in values.items() if value]
+    values["kt_activation_policy"] = values.pop("retains") and RETAIN
+    return as_flags(values)
 
 
 def _breakdown_table(shape: Shape, job: Job) -> str:
@@ -90,12 +73,12 @@ def _alternatives_table(shape: Shape, job: Job, machine: Machine) -> str:
     """Tabulate the memory for other modes, dtypes and expert formats, and whether each fits the machine."""
     # fp16 takes about what bf16 does, so it is shown only for those who use it.
     dtypes = [name for name in DTYPES if name != ("bf16" if job.dtype == "fp16" else "fp16")]
-    rows: list[Sequence[str]] = [("Mode", "Dtype", "Checkpointing", "Experts", *_COLUMNS, "Fits here")]
+    rows: list[Sequence[str]] = [("Mode", "Dtype", "Checkpointing", "Experts", *_COLUMNS, "Fits")]
     for mode, dtype, checkpointing in itertools.product(MODES, dtypes, (False, True)):
         base = dataclasses.replace(job, mode=mode, dtype=dtype, gradient_checkpointing=checkpointing)
         # Quantized formats are shown for the job's own dtype only, to keep the table short.
         formats = (
-            [None, *QUANTIZERS, job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
+            [None, "int8", "nl4", job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
         )
         others = [dataclasses.replace(base, kt_expert_weight_format=name) for name in formats]
         by_name = (

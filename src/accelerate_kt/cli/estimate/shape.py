@@ -1,5 +1,6 @@
 """Measuring a model from its configuration alone. No weights are read."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from accelerate_kt.loading.hub import config_file, config_in, meta_models
+from accelerate_kt.loading.hub import MODELOPT_CONFIG, config_file, config_in, meta_models
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.find import find_layers
 from accelerate_kt.quantization.base import Format
-from accelerate_kt.quantization.registry import format_of, quantization_of
+from accelerate_kt.quantization.registry import formats_of, needs_decompressing, quantization_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -40,11 +41,12 @@ class Experts:
 
 @dataclass(frozen=True)
 class Block:
-    """One transformer layer. `outputs`, `inputs` and `normed` count the values that it saves for each token."""
+    """One transformer layer. The four counts after `weights` are of the values that it saves for each token."""
 
     weights: int  # without its experts
     outputs: int  # of linear layers: what attention and activation functions keep
     inputs: int  # of linear layers, kept only if they train
+    adapted: int  # the same with adapters, each of which keeps its own copy
     normed: int  # inputs of norms
     experts: Experts | None
 
@@ -55,6 +57,7 @@ class Shape:
 
     blocks: Sequence[Block]
     dense: Weights
+    pinned: int  # values of room that the dense part takes in pinned memory, whose blocks are powers of two
     hidden_size: int
     vocab_size: int
     saved_as: torch.dtype
@@ -68,7 +71,10 @@ class Shape:
 
 def read_config(model: str) -> "PreTrainedConfig":
     """Read a model's `config.json`, given the file, its folder or a name on the Hub."""
-    return config_in(config_file(model))
+    config = config_in(file := config_file(model))
+    if (modelopt := file.with_name(MODELOPT_CONFIG)).exists() and not quantization_of(config):
+        config.quantization_config = json.loads(modelopt.read_bytes()).get("quantization")
+    return config
 
 
 def build(config: "PreTrainedConfig") -> "PreTrainedModel":
@@ -81,7 +87,7 @@ def build(config: "PreTrainedConfig") -> "PreTrainedModel":
 
 def shape_of(model: "PreTrainedModel") -> Shape:
     """Measure a model, which may be on the meta device."""
-    quantized_as, layers = _quantization(model.config), find_layers(model, None)
+    quantized_as, layers = _quantization(model.config), find_layers(model, None, probes_all=False)
     if not layers:
         raise ValueError(f"{type(model).__name__} has no routed experts that can stay in host memory.")
     config = model.config.get_text_config()
@@ -95,6 +101,7 @@ def shape_of(model: "PreTrainedModel") -> Shape:
     return Shape(
         blocks=[_block(block, layers, hosted, config) for block in blocks],
         dense=Weights(sum(dense), max(dense), sum(linear.in_features + linear.out_features for linear in linears)),
+        pinned=sum(1 << (size - 1).bit_length() for size in dense),
         hidden_size=config.hidden_size,
         vocab_size=getattr(config, "vocab_size", 0),
         saved_as=next((c.dtype for c in (model.config, config) if isinstance(c.dtype, torch.dtype)), torch.float32),
@@ -105,7 +112,8 @@ def shape_of(model: "PreTrainedModel") -> Shape:
 
 def _quantization(config: "PreTrainedConfig") -> Format | None:
     try:
-        return format_of(settings) if (settings := quantization_of(config)) else None
+        settings = quantization_of(config)
+        return formats_of(settings)[0] if settings and not needs_decompressing(settings) else None
     except ValueError as error:
         raise ValueError(f"This model is quantized in a way that host experts cannot load: {error}.") from None
 
@@ -132,6 +140,7 @@ def _block(
         outputs=sum(linear.in_features if linear.out_features == width else linear.out_features for linear in linears),
         # The projections that read the model's width share their inputs: one for attention, one for the MLP.
         inputs=2 * width + sum(linear.in_features for linear in linears if linear.in_features != width),
+        adapted=sum(linear.in_features for linear in linears),
         normed=sum(_normed(block, config)),
         experts=_experts(own, block, config) if own else None,
     )

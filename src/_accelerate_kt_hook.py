@@ -18,8 +18,8 @@ SUPPORTED = ((1, 14), (1, 15), (1, 16))  # `make rebase` rewrites this
 # Patched modules that `import accelerate` does not load.
 COMMANDS = ("accelerate.commands.launch", "accelerate.commands.env")
 LOADING, CONFIGURATION = "transformers.modeling_utils", "transformers.configuration_utils"
-# With KT on, these are patched once imported, since a script may load its model before it makes an `Accelerator`.
-FOR_LOADING = {LOADING: "transformers.loading", CONFIGURATION: "transformers.configuration"}
+# With KT on, these are patched once imported, since a script may build its model before it makes an `Accelerator`.
+FOR_LOADING = {LOADING: "transformers.loading", CONFIGURATION: "transformers.configuration", "peft": "peft_dropout"}
 uses_kt = False  # set by an `Accelerator` that was given a plugin
 _waiting: "dict[str, list[Callable[[], None]]]" = {}  # by module
 

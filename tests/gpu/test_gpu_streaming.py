@@ -12,7 +12,7 @@ from accelerate import Accelerator
 
 import accelerate_kt
 from accelerate_kt.moe import calibration
-from accelerate_kt.moe.ops import schedule, streaming
+from accelerate_kt.moe.ops import mlp, schedule, streaming
 from accelerate_kt.moe.ops.autograd import Options, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.streaming import Streamer
@@ -33,7 +33,7 @@ from helpers.training import (
 GPU = torch.device("cuda", 0)
 
 
-def one_layer(format, streamer, seed=0):
+def one_layer(format, streamer, seed=0, dropout=(0, 0)):
     random.seed(seed)
     torch.manual_seed(seed)
     stacks = random_stack(format, 9, 64, 32), random_stack(format, 9, 32, 32)
@@ -48,7 +48,7 @@ def one_layer(format, streamer, seed=0):
     )
     topk_ids = (torch.rand(20, 2) ** 2 * 8).long()  # some experts are busy, and the last is idle
     leaves = [t.requires_grad_() for t in (tokens, weights, *up, *down) if getattr(t, "dtype", None) == torch.float32]
-    result = run_experts(tokens, topk_ids, weights, up, gated, down, Options(streamer))
+    result = run_experts(tokens, topk_ids, weights, up, gated, down, Options(streamer, dropout=dropout))
     return [tensor.cpu() for tensor in (result, *torch.autograd.grad(result, leaves, upstream))]
 
 
@@ -70,6 +70,22 @@ def test_every_format_gives_what_the_cpu_does(format, threshold):
     for seed in range(2):
         assert_same(one_layer(format, streamer, seed), one_layer(format, None, seed))
     assert any(len(buffer._bytes) for buffer in streamer._buffers) == (threshold < 100)
+
+
+@pytest.mark.usefixtures("_small_groups")
+@pytest.mark.parametrize("threshold", [0, 5])
+def test_dropout_gives_what_the_cpu_does_with_the_same_masks(monkeypatch, threshold):
+    def streamed():
+        return one_layer("float32", Streamer(GPU, threshold), dropout=(0.3, 0.5))
+
+    assert_same(streamed(), streamed())  # with the GPU's own generator
+
+    def by_position(self, group, inputs):
+        columns = torch.arange(32, device=group.positions.device)
+        return ((group.positions[:, None] + columns) % 3 > 0) / (1 - self.p)
+
+    monkeypatch.setattr(mlp.Dropout, "mask", by_position)
+    assert_same(streamed(), one_layer("float32", None, dropout=(0.3, 0.5)))
 
 
 def test_buffers_do_not_grow_with_the_number_of_experts(monkeypatch):

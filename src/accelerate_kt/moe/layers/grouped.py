@@ -107,7 +107,8 @@ class GroupedExperts(ExpertLayer):
         elif needs_grad:  # these are saved, and the caller may overwrite its own, as in `h += experts(h)`
             inputs = inputs.clone() if inputs is tokens else inputs
             scales = scales.clone() if scales is topk_weights else scales
-        options = Options(self.streamer, self._cache if self.caches_activations else None, dispatcher)
+        dropout = self._lora.dropout_on(self._up), self._lora.dropout_on(DOWN)
+        options = Options(self.streamer, self._cache if self.caches_activations else None, dispatcher, dropout)
         # A step of generation reads a few experts, and must not wait for a disk that is busy with all the others.
         uses_most = topk_ids.numel() >= 2 * self.num_experts
         if uses_most:

@@ -79,6 +79,17 @@ class GroupedLora:
         a, b = torch.cat([right for _, right in pairs], 1), torch.cat([left.mT for left, _ in pairs], 1)
         return projection._replace(lora_a=a.contiguous(), lora_b=b.contiguous().mT)
 
+    def dropout_on(self, name: str) -> float:
+        """Return the probability with which the active adapters on the weight `name` drop an input, in this pass."""
+        modules = [wrapper.lora_dropout[adapter] for wrapper, adapter in self._active if wrapper.parameter_name == name]
+        found = {module.p if isinstance(module, nn.Dropout) and module.training else 0 for module in modules}
+        if len(found) > 1:
+            raise ValueError(
+                f"The active adapters on `{self._layer.name}.{name}` differ in `lora_dropout`, but the expert engine "
+                "runs them as one. Give them the same value."
+            )
+        return next(iter(found), 0)
+
     @contextmanager
     def _activate(self, wrapper: "ParamWrapper", adapters: list[str]) -> Iterator[None]:
         outer = self._active
@@ -235,4 +246,4 @@ def _miniature(wrapper: "ParamWrapper", adapter: str) -> "ParamWrapper":
     small.merged_adapters = []
     small.enable_adapters(True)
     small.set_adapter(adapter)
-    return small
+    return small.eval()

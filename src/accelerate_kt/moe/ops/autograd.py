@@ -13,7 +13,16 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from accelerate_kt.kernels.grouped_gemm import grouped_gemm
 from accelerate_kt.kernels.precision import require_first_order, without_autocast
-from accelerate_kt.moe.ops.mlp import Activation, BackwardPass, ForwardPass, Group, Projection, StackSink
+from accelerate_kt.moe.ops.mlp import (
+    Activation,
+    BackwardPass,
+    Dropout,
+    Dropouts,
+    ForwardPass,
+    Group,
+    Projection,
+    StackSink,
+)
 from accelerate_kt.moe.ops.recompute import (
     ActivationCache,
     Context,
@@ -28,13 +37,16 @@ from accelerate_kt.moe.parallel.dispatcher import TokenDispatcher
 from accelerate_kt.quantization.base import Weights
 from accelerate_kt.utils.host_memory import empty_beside, recycled_on_host
 
+_SEED_STRIDE = 2**16  # more than a pass has masks. The CPU's generator reads only 32 bits of a seed.
+
 
 class Options(NamedTuple):
-    """The optional streamer, activation cache and token dispatcher of one pass."""
+    """The optional streamer, activation cache, token dispatcher and LoRA dropout of one pass."""
 
     streamer: DeviceExecutor | None = None
     cache: ActivationCache | None = None
     dispatcher: TokenDispatcher | None = None  # under expert parallelism
+    dropout: tuple[float, float] = (0, 0)  # the probability for each projection's adapters
 
 
 def run_experts(
@@ -85,29 +97,32 @@ class _Experts(torch.autograd.Function):
             tokens, topk_weights = dispatcher.dispatch(tokens), dispatcher.dispatch(topk_weights)
         ctx.activation, steps = activation, schedule(topk_ids, stacks[0], stacks[4], options.streamer)
 
+        seed = _draw_seed(options)
+        dropouts = [_dropouts(options.dropout, int(seed), index) for index in range(len(steps))]
+
         def compute() -> list[Tensor]:
             passes = {
                 executor: ForwardPass(activation, executor.compute_dtype(tokens.dtype), *placed)
                 for executor, placed in _placed_for(steps, tokens, topk_weights).items()
             }
             kept = []
-            for group, executor in steps:
+            for (group, executor), dropout in zip(steps, dropouts, strict=True):
                 with executor.stage(group, stacks, tokens.dtype) as staged:
-                    kept.append(passes[executor].add(staged.group, staged.projections))
+                    kept.append(passes[executor].add(staged.group, staged.projections, dropout))
                 if not executor.keeps_activations:
                     kept.pop()
             return [_sum([each.result for each in passes.values()], tokens), *kept]
 
         with without_autocast(tokens):
-            result, *kept = lookup(ctx, [tokens, topk_ids, topk_weights], compute)
-        save_routed(ctx, stacks, own_ids, [tokens, topk_weights, *kept], (steps, dispatcher))
+            result, *kept = lookup(ctx, [tokens, topk_ids, topk_weights, seed], compute)
+        save_routed(ctx, stacks, own_ids, [tokens, topk_weights, *kept], (steps, dropouts, dispatcher))
         result = result.to(tokens.device).detach()  # callers may write to it, which autograd forbids for a view
         return result if dispatcher is None else dispatcher.combine(result)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         require_first_order()
-        stacks, (tokens, topk_weights, *kept), (steps, dispatcher) = saved_routed(ctx)
+        stacks, (tokens, topk_weights, *kept), (steps, dropouts, dispatcher) = saved_routed(ctx)
         ctx.cached_pass = None
         for_tokens = ctx.needs_input_grad[4] or dispatcher is not None  # another rank's tokens may need it
         sinks = _sinks_for(stacks, ctx.needs_input_grad[7:])
@@ -121,10 +136,10 @@ class _Experts(torch.autograd.Function):
                 executor: BackwardPass(ctx.activation, executor.compute_dtype(tokens.dtype), for_tokens, *placed)
                 for executor, placed in _placed_for(steps, tokens, topk_weights, grad).items()
             }
-            for group, executor in steps:
+            for (group, executor), dropout in zip(steps, dropouts, strict=True):
                 gate_up = kept.pop(0) if executor.keeps_activations else None
                 with executor.stage(group, stacks, tokens.dtype, sinks) as staged:
-                    passes[executor].add(staged.group, staged.projections, staged.sinks, gate_up)
+                    passes[executor].add(staged.group, staged.projections, dropout, staged.sinks, gate_up)
         for executor in passes:
             executor.flush()
 
@@ -164,6 +179,18 @@ class _Linear(torch.autograd.Function):
             grad_inputs = grouped_gemm(terms, group.experts, group.counts) if ctx.needs_input_grad[2] else None
         ctx.executor.flush()
         return None, None, grad_inputs, *_results(sinks)
+
+
+def _draw_seed(options: Options) -> Tensor:
+    """Draw a pass's seed from the host's generator, which gradient checkpointing replays and checkpoints store."""
+    if not any(options.dropout):
+        return torch.zeros((), dtype=torch.long, device="cpu")
+    rank = 0 if options.dispatcher is None else options.dispatcher.exchange.ranks.rank  # ranks are often seeded alike
+    return torch.randint(2**62, (), device="cpu") + rank * _SEED_STRIDE
+
+
+def _dropouts(probabilities: tuple[float, float], seed: int, step: int) -> Dropouts:
+    return Dropout(probabilities[0], seed + 2 * step), Dropout(probabilities[1], seed + 2 * step + 1)
 
 
 def _cache_lookup(options: Options, projections: list[Projection]) -> Lookup:

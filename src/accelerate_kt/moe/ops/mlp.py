@@ -69,6 +69,25 @@ class StackSink:
         return self.template
 
 
+class Dropout(NamedTuple):
+    """Dropout on the inputs of one projection's adapters, for one group. No mask is kept: the seed gives it again."""
+
+    p: float = 0
+    seed: int = 0
+
+    def mask(self, group: Group, inputs: Rows) -> Tensor | None:
+        """Return the factors for a group's `inputs`, as [rows, in], or None without dropout."""
+        if not self.p:
+            return None
+        like = source_of(inputs)
+        generator = torch.Generator(like.device).manual_seed(self.seed)
+        kept = like.new_empty(sum(group.counts), like.shape[1]).bernoulli_(1 - self.p, generator=generator)
+        return kept.div_(1 - self.p) if self.p < 1 else kept
+
+
+Dropouts = tuple[Dropout, Dropout]  # of the first projection, and of the second
+
+
 class Projection(NamedTuple):
     """One linear map of each expert: `x @ (weight + lora_b @ lora_a).T + bias`."""
 
@@ -77,11 +96,14 @@ class Projection(NamedTuple):
     lora_a: Tensor | None = None  # [experts, rank, in]
     lora_b: Tensor | None = None  # [experts, out, rank], with the scaling folded in
 
-    def forward(self, inputs: Rows, group: Group, into: ScatterAdd | None = None) -> Tensor:
-        """Map `inputs` [rows, in] to [rows, out]. With `into`, add that to its sums and return those."""
+    def forward(self, inputs: Rows, group: Group, into: ScatterAdd | None = None, mask: Tensor | None = None) -> Tensor:
+        """Map `inputs` [rows, in] to [rows, out]. With `into`, add that to its sums and return those.
+
+        The adapters see `inputs` times the `mask`.
+        """
         terms = [(inputs, self.weight)]
         if self.lora_a is not None and self.lora_b is not None:
-            terms.append((_to_lora_rank(inputs, self.lora_a, group), self.lora_b))
+            terms.append((_to_lora_rank(_masked(inputs, mask), self.lora_a, group), self.lora_b))
         outputs = grouped_gemm(terms, group.experts, group.counts, into)
         if self.bias is None:
             return outputs
@@ -89,11 +111,17 @@ class Projection(NamedTuple):
         return outputs.add_(bias) if into is None else scatter_add(into, bias.to(outputs.dtype), group.counts)
 
     def backward(
-        self, inputs: Rows, grad: Rows, group: Group, sinks: Sinks, scales: Tensor | None = None
+        self,
+        inputs: Rows,
+        grad: Rows,
+        group: Group,
+        sinks: Sinks,
+        scales: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> list[tuple[Rows, Weights]]:
         """Send the four fields' gradients to `sinks`, for an output gradient of `grad` [rows, out] times `scales`.
 
-        Returns the terms of the grouped GEMM that gives the gradient of `inputs` [rows, in], without the scales.
+        Returns the terms from which `input_gradient` gives the gradient of `inputs` [rows, in], without the scales.
         """
         weight, bias, lora_a, lora_b = sinks
         terms, like = [(grad, self.weight.mT)], source_of(grad)
@@ -106,11 +134,27 @@ class Projection(NamedTuple):
             bias.write_product(factors, grad, group)
         if self.lora_a is not None and self.lora_b is not None:
             terms.append((grad_low_rank := _to_lora_rank(grad, self.lora_b.mT, group), self.lora_a.mT))
+            inputs = _masked(inputs, mask) if lora_a or lora_b else inputs
             if lora_a:
                 lora_a.write_product(grad_low_rank, inputs, group)
             if lora_b:
                 lora_b.write_product(grad, _to_lora_rank(inputs, self.lora_a, group), group)
         return terms
+
+
+def _masked(inputs: Rows, mask: Tensor | None) -> Rows:
+    return inputs if mask is None else copied(inputs) * mask
+
+
+def input_gradient(
+    terms: list[tuple[Rows, Weights]], group: Group, mask: Tensor | None = None, into: ScatterAdd | None = None
+) -> Tensor:
+    """Add up the terms of `Projection.backward`. The adapters' is the last, and passes through their `mask`."""
+    if mask is None:
+        return grouped_gemm(terms, group.experts, group.counts, into)
+    through_adapters = grouped_gemm(terms[-1:], group.experts, group.counts).mul_(mask)
+    result = grouped_gemm(terms[:-1], group.experts, group.counts, into)
+    return result.add_(through_adapters) if into is None else scatter_add(into, through_adapters, group.counts)
 
 
 class ForwardPass:
@@ -124,13 +168,14 @@ class ForwardPass:
         self.result = _accumulator(tokens)
         self._topk_weights = topk_weights.flatten().to(self.result.dtype)
 
-    def add(self, group: Group, projections: Sequence[Projection]) -> Tensor:
+    def add(self, group: Group, projections: Sequence[Projection], dropouts: Dropouts) -> Tensor:
         """Run one group. Returns its `gate_up`, from which the backward pass can cheaply recompute the rest."""
         up, down = projections
         dtype, scales = self._inputs.dtype, self._topk_weights.index_select(0, group.positions)[:, None]
-        gate_up = up.forward(gather(self._inputs, group.token_ids), group).to(self._precision)
-        inner = self._activation(gate_up.to(dtype))
-        down.forward(inner.to(dtype), group, ScatterAdd(self.result, group.token_ids, scales))
+        inputs = gather(self._inputs, group.token_ids)
+        gate_up = up.forward(inputs, group, mask=dropouts[0].mask(group, inputs)).to(self._precision)
+        inner = self._activation(gate_up.to(dtype)).to(dtype)
+        down.forward(inner, group, ScatterAdd(self.result, group.token_ids, scales), dropouts[1].mask(group, inner))
         return gate_up
 
 
@@ -155,20 +200,25 @@ class BackwardPass:
         self.grad_topk_weights = _accumulator(topk_weights.flatten())
         self._topk_weights = topk_weights.flatten().to(self.grad_topk_weights.dtype)
 
-    def add(self, group: Group, projections: Sequence[Projection], sinks: Sinks, gate_up: Tensor | None) -> None:
+    def add(
+        self, group: Group, projections: Sequence[Projection], dropouts: Dropouts, sinks: Sinks, gate_up: Tensor | None
+    ) -> None:
         """Run one group. `sinks` are those of `up`, then of `down`. `gate_up` is recomputed if it was not kept."""
-        (up, down), dtype, sizes = projections, self._inputs.dtype, (group.experts, group.counts)
+        (up, down), dtype = projections, self._inputs.dtype
         inputs, grad = gather(self._inputs, group.token_ids), gather(self._grad, group.token_ids)
         scales = self._topk_weights.index_select(0, group.positions)[:, None]
-        gate_up = up.forward(inputs, group).to(self._precision) if gate_up is None else gate_up
+        up_mask = dropouts[0].mask(group, inputs)
+        gate_up = up.forward(inputs, group, mask=up_mask).to(self._precision) if gate_up is None else gate_up
         inner, backward = activated(self._activation, gate_up.to(dtype), scales)
-        grad_gate_up, grad_scales = backward(grouped_gemm(down.backward(inner, grad, group, sinks[4:], scales), *sizes))
+        down_mask = dropouts[1].mask(group, inner)
+        terms = down.backward(inner, grad, group, sinks[4:], scales, down_mask)
+        grad_gate_up, grad_scales = backward(input_gradient(terms, group, down_mask))
         if down.bias is not None:
             grad_scales += (copied(grad) * _for_each_row(down.bias, group)).sum(1)
         self.grad_topk_weights.index_add_(0, group.positions, grad_scales)
-        terms = up.backward(inputs, grad_gate_up, group, sinks[:4])
+        terms = up.backward(inputs, grad_gate_up, group, sinks[:4], mask=up_mask)
         if self.grad_tokens is not None:
-            grouped_gemm(terms, *sizes, ScatterAdd(self.grad_tokens, group.token_ids))
+            input_gradient(terms, group, up_mask, ScatterAdd(self.grad_tokens, group.token_ids))
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

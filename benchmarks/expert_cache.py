@@ -1,7 +1,7 @@
 """Measure LoRA steps of a 7B MoE whose experts are in memory, mapped from disk, and mapped with half the room.
 
 It needs Linux, and 18 GB in the temporary folder, which should be on the disk to measure. To leave room for half of the
-experts without privileges, each layer drops from the page cache the layers that were used longest ago.
+experts without privileges, the pages that the engine releases are dropped from the page cache at once.
 """
 
 import argparse
@@ -11,8 +11,9 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -22,8 +23,8 @@ from transformers import AutoModelForCausalLM
 
 import granite
 from accelerate_kt import KTransformersPlugin, describe
-from accelerate_kt.moe.registry import hosted_layers
-from accelerate_kt.moe.weights import expert_cache
+from accelerate_kt.moe.weights import expert_cache, prefetch
+from accelerate_kt.utils import host_memory
 from random_models import OLMOE, save_random
 
 
@@ -67,25 +68,20 @@ def disk_rate(files):
     return sum(file.path.stat().st_size for file in files) / (time.perf_counter() - began)
 
 
-def keep_half(model, files):
-    """Keep at most half of the layers in memory, the one being read ahead included. Returns the hooks' handles."""
-    recent, dropper = [], ThreadPoolExecutor(1)  # as the kernel reclaims in a thread of its own
-
-    def use(index):
-        recent[:] = [*(other for other in recent if other != index), index]
-        while len(recent) >= len(files) // 2:
-            dropper.submit(drop, files[recent.pop(0)])
-
-    def hook(index):
-        def after_forward(module, args, output):
-            use(index)
-            output.register_hook(lambda _: use(index))
-
-        return after_forward
-
+@contextmanager
+def room_for_half(files):
+    """Tell the engine that half of its experts fit, and drop at once the pages that it offers Linux."""
     for file in files:
         drop(file)
-    return [layer.module.register_forward_hook(hook(index)) for index, layer in enumerate(hosted_layers(model))]
+    half = sum(file.path.stat().st_size for file in files) / 2
+    with mock.patch.object(prefetch, "room_for_files", lambda: half), mock.patch.object(host_memory, "_MADV_COLD", 21):
+        yield  # 21 is MADV_PAGEOUT
+
+
+def resident_share(files):
+    paths = {str(file.path) for file in files}
+    held = sum(each.rss for each in psutil.Process().memory_maps() if each.path in paths)
+    return held / sum(file.path.stat().st_size for file in files)
 
 
 def timed(step, ids):
@@ -112,14 +108,13 @@ def main(folder, format, tokens, steps):
     for count in tokens:
         rate, rows = disk_rate(files), {"fits": [], "half": []}
         for name, results in rows.items():
-            handles = keep_half(model, files) if name == "half" else []
-            for ids in torch.randint(OLMOE.vocab_size, (steps + 1, 1, count), generator=generator):
-                (compute, _, expected), (seconds, read, loss) = timed(in_memory, ids), timed(cached, ids)
-                assert torch.equal(loss, expected)
-                results.append((seconds / max(compute, read / rate), seconds, compute, read))
-            for handle in handles:
-                handle.remove()
-            ratio, seconds, compute, read = map(statistics.median, zip(*results[1:], strict=True))
+            with room_for_half(files) if name == "half" else nullcontext():
+                for ids in torch.randint(OLMOE.vocab_size, (steps + 2, 1, count), generator=generator):
+                    (compute, _, expected), (seconds, read, loss) = timed(in_memory, ids), timed(cached, ids)
+                    assert torch.equal(loss, expected)
+                    results.append((seconds / max(compute, read / rate), seconds, compute, read))
+                assert name == "fits" or resident_share(files) <= 0.5
+            ratio, seconds, compute, read = map(statistics.median, zip(*results[2:], strict=True))
             print(
                 f"{count} tokens, {name}: {ratio:.2f} times the longer of computing and reading. {seconds:.1f} s "
                 f"against {compute:.1f} s in memory, with {read / 1e9:.1f} GB read at {rate / 1e9:.2f} GB/s.",

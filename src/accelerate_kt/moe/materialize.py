@@ -16,7 +16,7 @@ from accelerate_kt.moe.weights import states
 from accelerate_kt.moe.weights.convert import convert
 from accelerate_kt.moe.weights.expert_cache import CachedWeight, open_cache
 from accelerate_kt.moe.weights.memory_check import Formats, require_host_memory
-from accelerate_kt.moe.weights.prefetch import prefetchers
+from accelerate_kt.moe.weights.prefetch import Prefetcher, Schedule
 from accelerate_kt.moe.weights.storage import (
     Downcast,
     OnDisk,
@@ -125,7 +125,7 @@ def _cacheable(layers: list[ExpertLayer], formats: dict[Slot, StorageFormat], ma
 
 
 def _prefetch_from(cached: dict[nn.Parameter, CachedWeight], layers: list[ExpertLayer]) -> None:
-    """Tell each layer which of the cache's pages this rank needs for the layers before and after it."""
+    """Have the layers read ahead in the cache's pages, of which this rank needs only its own experts'."""
     pages = [
         [
             each
@@ -135,8 +135,9 @@ def _prefetch_from(cached: dict[nn.Parameter, CachedWeight], layers: list[Expert
         ]
         for layer in layers
     ]
-    for layer, own, prefetcher in zip(layers, pages, prefetchers(pages), strict=True):
-        layer.is_mapped, layer.prefetcher = bool(own), prefetcher
+    schedule = Schedule(pages)
+    for index, layer in enumerate(layers):
+        layer.is_mapped, layer.prefetcher = bool(pages[index]), Prefetcher(schedule, index)
 
 
 def _split(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> None:

@@ -1,4 +1,4 @@
-"""Allocating large tensors in host memory."""
+"""Allocating large tensors in host memory, and advising Linux about their pages."""
 
 import ctypes
 import functools
@@ -13,6 +13,7 @@ from contextlib import suppress
 import torch
 
 _LARGE = 2**22  # bytes
+_MADV_COLD = 20  # which Python lacks
 _free_buffers: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size
 
 
@@ -24,6 +25,13 @@ def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         start, size = ctypes.c_void_p(result.data_ptr() + skipped), ctypes.c_size_t(result.nbytes - skipped)
         _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
     return result
+
+
+def reclaim_first(address: int, size: int) -> None:
+    """Tell Linux to take these pages before others if it runs short. Their values are kept."""
+    if sys.platform == "linux":
+        skipped = address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), _MADV_COLD)
 
 
 @functools.cache

@@ -80,6 +80,13 @@ def host_memory(with_swap: bool = False) -> float:
     return min(memory + swap, _limit("memory", "memory.memsw.limit_in_bytes"))
 
 
+def room_for_files() -> float:
+    """Return this rank's share of the memory that the page cache can have now, if the other ranks take what it does."""
+    own = psutil.Process().memory_info()
+    anonymous = own.rss - getattr(own, "shared", 0)
+    return min(psutil.virtual_memory().available / local_ranks(), host_memory() / local_ranks() - anonymous)
+
+
 def _limit(controller: str, file: str) -> float:
     values = (_read(folder / file) for folder in _control_groups(controller))
     return min((int(value) for value in values if value.isdigit()), default=math.inf)

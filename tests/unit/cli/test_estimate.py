@@ -148,17 +148,19 @@ def test_a_plan_fits_and_takes_no_saving_that_it_does_not_need(large, seed):
 
 
 def test_a_plan_quantizes_only_what_does_not_fit_and_keeps_what_was_given(large):
+    large = dataclasses.replace(large, blocks=4 * large.blocks, dense=Weights(10**9, 1, 1))  # 14.5 GB of experts
+
     def plan(host, **given):
         best = fastest(large, Job(tokens=64, **given), Machine(host * 1e9, (24e9,)), given)
         return best.kt_expert_weight_format, best.kt_expert_cache is not None
 
-    assert [plan(host, kt_expert_device="cpu") for host in (64, 5.5, 4.3, 3.7)] == [
+    assert [plan(host, kt_expert_device="cpu") for host in (64, 14, 9, 6)] == [
         (None, False),
         ("int8", False),
         ("nl4", False),
         ("nl4", True),
     ]
-    assert plan(6, kt_expert_weight_format="bf16", kt_expert_device="cpu") == ("bf16", True)
+    assert plan(9, kt_expert_weight_format="bf16", kt_expert_device="cpu") == ("bf16", True)
 
 
 def test_the_launcher_takes_the_planned_command():

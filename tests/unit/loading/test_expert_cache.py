@@ -9,6 +9,7 @@ import shutil
 import signal
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -283,4 +284,33 @@ def test_the_next_layer_is_read_ahead_in_both_passes_but_not_for_one_token(tmp_p
     loss = model(input_ids=batch(0), labels=batch(0)).loss
     assert read == [1]
     loss.backward()
-    assert set(read[1:]) == {0}
+    assert read == [1, 0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_with_too_little_room_the_kept_layers_are_spread_and_the_rest_fit_beside_them(monkeypatch, seed):
+    pick = random.Random(seed)
+    count = pick.randrange(12, 95)
+    room, held, reads = pick.randrange(4, count), set(), []
+
+    def submit(action, views):
+        (index,) = views[0].tolist()
+        if action is prefetch._read and index not in held:
+            reads.append(index)
+        (held.add if action is prefetch._read else held.discard)(index)
+
+    monkeypatch.setattr(prefetch, "room_for_files", lambda: room)
+    monkeypatch.setattr(prefetch._reader, "submit", submit)
+    schedule = prefetch.Schedule([[np.array([index], np.uint8)] for index in range(count)])
+    held.add(0)
+    for _ in range(2):
+        reads.clear()
+        for index, is_backward in [*((i, False) for i in range(count)), *((i, True) for i in reversed(range(count)))]:
+            assert index in held
+            schedule.enter(index, is_backward)
+            held.add(index)
+            assert len(held) <= room
+    kept = sorted(set(range(count)) - schedule._passing)
+    assert len(kept) == room - 3
+    assert not set(reads) & set(kept)
+    assert max(np.diff([*kept, count])) <= 3 * count / len(kept)

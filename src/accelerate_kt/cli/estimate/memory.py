@@ -10,6 +10,7 @@ from accelerate_kt.chunked_loss import CHUNK_TOKENS
 from accelerate_kt.cli.estimate.shape import Block, Experts, Shape
 from accelerate_kt.moe.ops.schedule import STREAMED_ROWS, STREAMED_WEIGHTS
 from accelerate_kt.moe.ops.streaming import IN_FLIGHT
+from accelerate_kt.moe.weights.prefetch import LOOKAHEAD
 from accelerate_kt.quantization.base import Format
 from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight, requested_format
 
@@ -135,8 +136,8 @@ def _experts_on_machine(shape: Shape, job: Job) -> Parts:
     adapters = job.lora_rank * sum(_share(layer, job) * layer.weights.lora for layer in shape.experts)
     trainable = {"frozen": 0, "lora": adapters, "full": weights}[job.mode]
     frozen = weights * ((job.mode != "full") + job.reference_model)
-    if job.kt_expert_cache:  # the page cache must hold the layer that runs, and the one that is being read
-        frozen = min(frozen, 2 * max(_share(layer, job) * layer.weights.count for layer in shape.experts))
+    if job.kt_expert_cache:  # the page cache must hold the layer that runs, and those that are being read
+        frozen = min(frozen, (1 + LOOKAHEAD) * max(_share(layer, job) * layer.weights.count for layer in shape.experts))
     largest = max(_share(layer, job) * layer.weights.largest for layer in shape.experts)
     kept = [_kept_by_experts(layer, shape, job) for layer in shape.experts]
     return {

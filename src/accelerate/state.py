@@ -105,7 +105,8 @@ def accelerator_state_init(
 ) -> None:
     if kt_config is not None:
         choice.choose_plugin(kt_config)
-    if not PartialState._shared_state:
+    # A script that ran in one plain process can go on after `end_training`, which destroys the group.
+    if not PartialState._shared_state or (PartialState._shared_state.get("backend") and not _has_process_group()):
         choice.start_offloading(cpu)
     parallelism = kwargs.get("parallelism_config")
     splits_context = getattr(parallelism, "cp_enabled", False) and deepspeed_plugin is None

@@ -213,6 +213,20 @@ def test_the_estimate_is_within_15_percent(ranks, offloading, tmp_path, monkeypa
     assert sum(parts.values()) == pytest.approx(peak, rel=0.15)
 
 
+def losses_of_two_jobs(folder):
+    records = []
+    for _ in range(2):
+        accelerator, model = Accelerator(), for_mode(load(folder), "qwen", "lora")
+        records.append(train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model))))
+        accelerator.end_training()
+    return [record.losses for record in records]
+
+
+def test_one_process_can_go_on_after_end_training(offloading, tmp_path):
+    ((first, second),) = offloading(1).run(losses_of_two_jobs, save_checkpoint(tmp_path))
+    assert first == second
+
+
 def set_up_too_early():
     os.environ["ACCELERATE_USE_KT"] = "false"
     PartialState()

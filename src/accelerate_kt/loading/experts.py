@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from importlib import metadata
+from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from transformers.utils.loading_report import LoadStateDictInfo
 
 Loaded = tuple["LoadStateDictInfo", dict[str, Any]]  # what Transformers' `_load_pretrained_model` returns
+_SCALES = (".weight_scale", ".weight_scale_inv")
 _REMEDY = "Load the unquantized model, and set `kt_expert_weight_format`."
 
 
@@ -63,21 +65,30 @@ def open_checkpoint(
 
     `quantization` is the model's `quantization_config`, or None if a quantizer of Transformers reads the files.
     """
-    tensors = open_shards(files, index)
+    tensors, folder = open_shards(files, index), os.path.realpath(os.path.dirname(files[0]))
+    if quantization == {} and first_unreadable(tensors):
+        quantization = _saved_quantization(Path(folder, "config.json"))
+    has_scales = quantization is not None and any(key.endswith(_SCALES) for key in tensors)
     try:
         tensors, format = (
             (tensors, None) if quantization is None else decoded(tensors, quantization, torch.float32, _REMEDY)
         )
-        if format and (key := first_unreadable(tensors)):
+        if (format or has_scales) and (key := first_unreadable(tensors)):
             raise ValueError(f"`{key}` is not part of its format")
         tensors = stacked(tensors, model_type) if format else tensors
     except ValueError as error:
         raise ValueError(f"The quantization of {name} is not supported: {error}. {_REMEDY}") from error
     # Without the device's number, which differs between the machines that mount one shared folder.
     identities = tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files))
-    decoding = json.dumps([quantization, metadata.version("transformers")], sort_keys=True, default=str)
-    folder = os.path.realpath(os.path.dirname(files[0]))
+    decoding = json.dumps([model_type, quantization, metadata.version("transformers")], sort_keys=True, default=str)
     return Checkpoint(name, tensors, format, hash(identities), folder, decoding)
+
+
+def _saved_quantization(file: Path) -> Settings:
+    """Read the checkpoint's own settings, for a script that passes a `config` without them, as a loaded model has."""
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    return settings and {"expert_dtype": config.get("expert_dtype"), **settings}
 
 
 def expert_matrices(model: nn.Module, settings: keys.Settings) -> dict[str, Slot]:
@@ -230,7 +241,7 @@ class FileSource:
         formats = {piece.stored.format for pieces in self._pieces.values() for piece in pieces}
         stays_quantized = len(formats) == 1 and all(map(self._are_rows, self._pieces.values()))
         self.format: Format | None = formats.pop() if stays_quantized else None
-        recipe = layout.base.files, layout.base.decoding, type(layout.model).__name__, sorted(layout.keys_of(name))
+        recipe = layout.base.files, layout.base.decoding, sorted(layout.keys_of(name))
         self.provenance = Provenance(layout.base.folder, name, xxhash.xxh3_128_hexdigest(repr(recipe).encode()))
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -63,6 +63,8 @@ def materialize(model: nn.Module, ranks: ExpertParallelGroup | None = None, may_
         _store_all(layers, formats, cached)
     for layer in layers:
         layer.is_materialized = True
+        if not layer.is_mapped:
+            layer.prefetcher = Prefetcher()
 
 
 def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
@@ -137,7 +139,7 @@ def _prefetch_from(cached: dict[nn.Parameter, CachedWeight], layers: list[Expert
     ]
     schedule = Schedule(pages)
     for index, layer in enumerate(layers):
-        layer.is_mapped, layer.prefetcher = bool(pages[index]), Prefetcher(schedule, index)
+        layer.prefetcher = Prefetcher(schedule, index)
 
 
 def _split(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> None:
@@ -240,9 +242,8 @@ def _store(
     parameter, ranks = slot.parameter, layer.ranks if slot.expert is None else None
     on_disk, earlier = on_disk_storage(parameter), compact_storage(parameter)
     experts = _matrices_in(slot, layer.local_experts)
-    weights, parts = (
-        cached.take(experts) if cached and on_disk and experts else convert(parameter, experts, format, progress)
-    )
+    cached = cached if on_disk and experts else None
+    weights, parts = cached.take(experts) if cached else convert(parameter, experts, format, progress)
     shape, dtype = parameter.shape if ranks is None else torch.Size(weights.shape), parameter.dtype
     # A copy, since the parameter's own will point to its successor. Once split, a weight is never reopened.
     origin: states.WeightStorage | None = dataclasses.replace(on_disk) if on_disk and layer.ranks is None else None
@@ -250,10 +251,14 @@ def _store(
     if isinstance(weights, QuantizedTensor):
         if earlier:
             parts, origin = earlier.digest_parts, earlier.origin if layer.ranks is None else None
-        held = Quantized(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
-    elif weights.dtype != dtype:
-        origin = origin if on_disk and on_disk.source.dtype != weights.dtype else None
-        held = Downcast(shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin)
+        held = Quantized(
+            shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin, is_mapped=bool(cached)
+        )
+    elif cached or weights.dtype != dtype:  # as a plain tensor, a mapped weight would be copied when it is split
+        origin = origin if cached or (on_disk and on_disk.source.dtype != weights.dtype) else None
+        held = Downcast(
+            shape=shape, dtype=dtype, matrices=weights, digest_parts=parts, origin=origin, is_mapped=bool(cached)
+        )
     else:
         held = weights.view(shape)
     return states.store(parameter, held, ranks)

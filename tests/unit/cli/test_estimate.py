@@ -161,6 +161,7 @@ def test_a_plan_quantizes_only_what_does_not_fit_and_keeps_what_was_given(large)
         ("nl4", True),
     ]
     assert plan(9, kt_expert_weight_format="bf16", kt_expert_device="cpu") == ("bf16", True)
+    assert plan(64, kt_expert_cache="folder") == (None, True)
 
 
 def test_the_launcher_takes_the_planned_command():

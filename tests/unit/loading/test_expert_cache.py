@@ -1,5 +1,6 @@
 """`kt_expert_cache` gives the results of experts in memory, and never uses a file that is not theirs."""
 
+import copy
 import errno
 import mmap
 import os
@@ -161,6 +162,28 @@ def test_models_and_formats_share_a_folder(tmp_path):
     for folder, format in 2 * jobs:
         assert torch.equal(logits(folder, cache, format), logits(folder, None, format))
     assert len(files_in(cache)) == 6
+
+
+def mapped_after_an_early_pass(folder, cache):
+    os.environ[VARIABLE] = str(cache)
+    launched()
+    model = for_mode(load_in_bf16(folder), "qwen", "lora")
+    with torch.no_grad():
+        model(input_ids=batch(0))
+    models = copy.deepcopy(model), make_accelerator().prepare(model)
+    return all(file_behind(parameter) for each in models for parameter in matrices(each))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_experts_stay_mapped_through_a_pass_before_prepare_and_in_a_copy(ranks, tmp_path, size):
+    assert all(ranks(size).run(mapped_after_an_early_pass, save_checkpoint(tmp_path), tmp_path / "cache"))
+
+
+def test_a_reward_model_shares_the_files_of_its_policy(tmp_path, monkeypatch):
+    logits(folder := save_checkpoint(tmp_path), tmp_path / "cache")
+    monkeypatch.delattr(FileSource, "read")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+    assert accelerate_kt.describe(make_accelerator().prepare(model.requires_grad_(False))).is_mapped
 
 
 def test_a_merge_does_not_reach_the_files(tmp_path):

@@ -107,6 +107,21 @@ def test_experts_stay_packed_for_the_kernel_and_are_never_dequantized_whole(publ
     assert 0 <= held - estimated.bytes_per_weight <= 4 / 32
 
 
+@pytest.mark.parametrize("name", ["w8a8", "kimi-k2", "deepseek-v4", "compressed-nvfp4"])
+def test_a_loaded_models_config_loads_the_checkpoint_again(published, name):
+    launched()
+    first = load(name, published(name))
+    second = auto_class(name).from_pretrained(published(name), config=first.config, dtype=torch.float32)
+    assert torch.equal(logits(second), logits(first))
+
+
+def test_scales_that_no_configuration_explains_are_refused(tmp_path):
+    edit_json((folder := publish(tmp_path, "w8a8")) / "config.json", quantization_config=None)
+    launched()
+    with pytest.raises(ValueError, match="is not part of its format"):
+        load("w8a8", folder)
+
+
 @pytest.mark.parametrize("loader", ["accelerate_kt", "its own class"])
 def test_kimi_k2_by_other_routes(published, loader):
     expected = logits(load("kimi-k2", (folder := published("kimi-k2")).with_name("plain")))

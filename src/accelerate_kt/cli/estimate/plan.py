@@ -52,11 +52,14 @@ def fastest(shape: Shape, job: Job, machine: Machine, fixed: Collection[str] = (
     The savings are ranked by what each adds to a step, not by a measurement. Experts are quantized only if they would
     not fit in memory otherwise, since that changes the model.
     """
+    if job.kt_expert_cache:  # which costs nothing while the experts fit, so it is no reason to quantize them
+        best = fastest(shape, dataclasses.replace(job, kt_expert_cache=None), machine, fixed)
+        return best and dataclasses.replace(best, kt_expert_cache=job.kt_expert_cache)
     has_gpu, off_or_on = bool(machine.gpus), [False, True]
     smaller = [name for name in ("int8", "nl4") if QUANTIZERS[name].bytes_per_weight < 0.9 * _expert_bytes(shape, job)]
     formats = [job.kt_expert_weight_format, *([] if "kt_expert_weight_format" in fixed else smaller)]
     # From disk, the smallest format is the fastest.
-    storages = [(job.kt_expert_cache, format) for format in formats] + [(job.kt_expert_cache or _CACHE, formats[-1])]
+    storages = [*((None, format) for format in formats), (_CACHE, formats[-1])]
     choices: dict[str, list[Any]] = {  # the most costly first
         "kt_expert_device": ["auto", "cpu"] if has_gpu else ["cpu"],
         "kt_offload_dense": off_or_on if has_gpu else [False],
@@ -68,8 +71,6 @@ def fastest(shape: Shape, job: Job, machine: Machine, fixed: Collection[str] = (
     choices |= {name: [getattr(job, name)] for name in choices if name in fixed}
     if job.mode == "full":
         storages = storages[:1]
-    elif job.kt_expert_cache:
-        storages = storages[-1:]
     for (cache, format), *values in itertools.product(storages, *choices.values()):
         changes = dict(zip(choices, values, strict=True))
         other = dataclasses.replace(job, kt_expert_cache=cache, kt_expert_weight_format=format, **changes)
@@ -84,10 +85,12 @@ def _expert_bytes(shape: Shape, job: Job) -> float:
 
 
 def launch_command(job: Job) -> str:
-    """Return the command that starts the job on its first machine."""
+    """Return the command that starts the job on each machine."""
     flags = {
         "num_processes": job.ranks,
         "num_machines": job.machines > 1 and job.machines,
+        "machine_rank": job.machines > 1 and "NUMBER",
+        "main_process_ip": job.machines > 1 and "ADDRESS",
         "kt_expert_device": job.kt_expert_device != "cpu" and job.kt_expert_device,
         "kt_expert_weight_format": job.kt_expert_weight_format,
         "kt_expert_cache": job.kt_expert_cache,

@@ -14,7 +14,7 @@ from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.weights.lazy import LazyParameter
 from accelerate_kt.moe.weights.prefetch import Prefetcher
 from accelerate_kt.moe.weights.states import upcast
-from accelerate_kt.moe.weights.storage import quantized_storage, storage_format
+from accelerate_kt.moe.weights.storage import compact_storage, quantized_storage, storage_format
 from accelerate_kt.patches.instances import LORA_MERGE
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
@@ -49,7 +49,6 @@ class ExpertLayer(ABC):
         self.requested_format: StorageFormat | None = None  # that the user chose for frozen weights
         self.keeps_checkpoint_format = False  # a quantized checkpoint's experts are then never dequantized to train
         self.cache_folder: Path | None = None  # `kt_expert_cache`
-        self.is_mapped = False  # from there
         self.prefetcher = Prefetcher()
         self.caches_activations = False  # under gradient checkpointing
         self.is_prepared = False  # whether `prepare` has seen it
@@ -88,6 +87,11 @@ class ExpertLayer(ABC):
     def token_device(self) -> torch.device:
         """The device on which tokens enter the engine, and travel between ranks."""
         return torch.device("cpu") if self.streamer is None else self.streamer.device
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether this rank maps any of the weights from the expert cache."""
+        return any((held := compact_storage(slot.parameter)) and held.is_mapped for slot in self.matrix_slots())
 
     def stored_as(self) -> set[str]:
         """Return the names of the formats in which this rank holds the weights."""

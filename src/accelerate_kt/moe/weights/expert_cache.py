@@ -42,7 +42,7 @@ Entry = dict[str, Any]  # what the footer says of one weight
 
 @dataclasses.dataclass(frozen=True)
 class CachedWeight:
-    """One parameter's experts in a mapped file. Writing to them changes this process's copy of the page only."""
+    """One parameter's experts in a mapped file. The mapping is private, so nothing can write to the file."""
 
     memory: mmap.mmap
     entry: Entry
@@ -85,7 +85,7 @@ def open_cache(folder: Path, layers: Sequence[Formats]) -> dict[nn.Parameter, Ca
         if error.errno is None:  # about the checkpoint, and in our own words
             raise
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space, such as caches of other models," if is_full else "Check its permissions,"
+        remedy = "Free some space, such as caches of other models," if is_full else "Make it a writable folder,"
         raise OSError(
             f"The expert cache in {folder} cannot be written: {error.strerror}. {remedy} or name another folder in "
             "`kt_expert_cache`. The layers that were finished are kept."

@@ -24,7 +24,7 @@ class State(enum.Enum):
     """How this rank holds a weight. In the first three, the parameter is a `LazyParameter`."""
 
     ON_DISK = "on disk"  # still in the checkpoint's files
-    DOWNCAST = "downcast"  # in a smaller floating-point type than the parameter's
+    DOWNCAST = "downcast"  # in a smaller floating-point type than the parameter's, or mapped in any
     QUANTIZED = "quantized"
     PLAIN = "plain"  # an ordinary tensor
     REMOTE = "remote"  # empty, because another rank owns this `ModuleList` expert
@@ -137,6 +137,7 @@ class WeightStorage(ABC):
     dtype: torch.dtype  # the parameter's
     earlier_dtypes: tuple[torch.dtype, ...] = ()  # through which the parameter has been cast
     origin: "WeightStorage | None" = None  # on disk, if reading it again would give more exact values
+    is_mapped: bool = False  # from the expert cache
     plain: Tensor | None = dataclasses.field(default=None, init=False)  # after a move to the plain state
     successor: "WeightStorage | None" = dataclasses.field(default=None, init=False)  # after a move to a lazy state
     identity: torch.UntypedStorage | None = dataclasses.field(default=None, init=False)  # see `lazy._Identity`

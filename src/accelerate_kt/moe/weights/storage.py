@@ -66,7 +66,7 @@ def _say_that_weights_are_read_whole() -> None:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Downcast(WeightStorage):
-    """A weight in a smaller floating-point type than its parameter's."""
+    """A weight in a smaller floating-point type than its parameter's, or one that is mapped and not quantized."""
 
     state = State.DOWNCAST
     matrices: Tensor  # [local experts, rows, columns]

@@ -38,12 +38,15 @@ def apply_patches() -> None:
 
 def _with_one_worker(original: Callable[..., None]) -> Callable[..., None]:
     def init(self: Any, store: dist.Store, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
+        others = {name: kwargs.pop(name) for name in kwargs.keys() - {"timeout", "options"}}  # in newer releases
         (options,) = [*args, *kwargs.values()] or [dist.constants.default_pg_timeout]
         if isinstance(options, timedelta):
             timeout, options = options, self._Options()
             interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
             devices = [self.create_device(interface=name) for name in interfaces] or [self.create_default_device()]
             options._timeout, options._devices, options._threads = timeout, devices, 1
+        for name, value in others.items():
+            setattr(options, name, value)
         original(self, store, rank, size, options)
 
     return init

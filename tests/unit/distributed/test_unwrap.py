@@ -73,8 +73,9 @@ NOT_WRAPPERS = {
     "a string": lambda: Shell("attention"),
     "ModuleDict": lambda: nn.ModuleDict({"module": linear()}),
     "Sequential": lambda: nn.Sequential(OrderedDict(module=linear())),
-    "TorchScript": lambda: torch.jit.trace(nn.Sequential(Shell(linear())), X),
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    NOT_WRAPPERS["TorchScript"] = lambda: torch.jit.trace(nn.Sequential(Shell(linear())), X)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")

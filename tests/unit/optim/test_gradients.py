@@ -266,8 +266,13 @@ def test_second_derivatives_and_jvp_are_refused(kind):
         block(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 
 
+TRACERS = {"make_fx": lambda module, inputs: make_fx(module)(*inputs)}
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    TRACERS["jit"] = torch.jit.trace
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda module, inputs: make_fx(module)(*inputs)], ids=["jit", "fx"])
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
 @pytest.mark.parametrize("kind", ["grouped", "module_list"])
 def test_tracing_is_refused(kind, trace):
     experts = make_accelerator().prepare(build(kind, "frozen")).layers[0].experts

@@ -66,6 +66,9 @@ test-downstream: .venv-downstream/.ready .venv-llama-factory/.ready ## Test kt-k
 	.venv-downstream/bin/python -m pytest $(DOWNSTREAM)/test_kt_stack.py $(NOT_SLOW) $(ARGS)
 	.venv-llama-factory/bin/python -m pytest $(DOWNSTREAM)/test_llama_factory.py $(DOWNSTREAM)/test_torchdata.py $(NOT_SLOW) $(ARGS)
 
+test-torchao: .venv-torchao/.ready ## Test torchao's optimizers on several ranks
+	PYTHONPATH=.venv-torchao $(BIN)/python -m pytest tests/environments/torchao $(NOT_SLOW) $(ARGS)
+
 test-xla: .venv-xla/.ready ## Test on real torch-xla. Needs micromamba, mamba or conda
 	.venv-xla/bin/python -m pytest tests/environments/xla $(ARGS)
 
@@ -122,6 +125,10 @@ benchmark-accuracy: $(VENV)/.ready ## Measure perplexity in each weight format, 
 	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/loss_curve.py
 
+benchmark-full: $(VENV)/.ready .venv-torchao/.ready ## Compare the ways of full fine-tuning: learning, speed and memory
+	$(BIN)/python -m pip install --quiet matplotlib
+	$(BIN)/python benchmarks/full_fine_tuning.py $(ARGS)
+
 benchmark-cache: $(VENV)/.ready ## Measure training with the experts mapped from disk
 	$(BIN)/python benchmarks/expert_cache.py $(ARGS)
 
@@ -157,6 +164,10 @@ llama-cpp: .venv-llama-cpp/.ready ## Export the demo's model, and serve it with 
 $(VENV)/.ready: setup.py setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[test,quality]"
+	touch $@
+
+.venv-torchao/.ready: constraints.txt | $(VENV)/.ready
+	$(BIN)/python -m pip install --upgrade --no-deps --constraint constraints.txt --target $(@D) torchao
 	touch $@
 
 .venv-xla/.ready: tests/environments/xla/build_env.sh setup.py setup.cfg constraints.txt

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import pkgutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,12 @@ from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
 from on_ranks import on_ranks, resident
 
 STOCK_IMPLEMENTATIONS = ("eager", "grouped_mm")  # `batched_mm` copies an expert for each token, and does not fit
+OPTIMIZERS = {
+    "adamw": ("torch.optim:AdamW", {"fused": True}),
+    "adamw_8bit": ("bitsandbytes.optim:AdamW8bit", {}),
+    "adafactor": ("transformers:Adafactor", {"relative_step": False, "scale_parameter": False}),
+    "adagrad": ("torch.optim:Adagrad", {}),
+}
 ADAPTERS = {
     "frozen": {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]},
     "lora": {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
@@ -87,6 +94,7 @@ def _train(run, stock):
     batches %= config.vocab_size
     if not stock:
         settings = {"kt_expert_weight_format": job.kt_expert_weight_format, "kt_activation_policy": {"cpu": "retain"}}
+        settings |= {"kt_expert_optimizer": job.kt_expert_optimizer, "kt_trainable_experts": job.kt_trainable_experts}
         sharding = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="TRANSFORMER_BASED_WRAP")
         plugins = {"kt_config": KTransformersPlugin(True, settings), "fsdp_plugin": sharding if job.ranks > 1 else None}
         accelerator = Accelerator(cpu=True, **plugins)
@@ -100,7 +108,7 @@ def _train(run, stock):
     torch.manual_seed(0)
     if job.mode in ADAPTERS:
         model = get_peft_model(model, LoraConfig(r=job.lora_rank, **ADAPTERS[job.mode]))
-    optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=2e-5, fused=True)
+    optimizer = make_optimizer(job.optim, [p for p in model.train().parameters() if p.requires_grad])
     if accelerator:
         model, optimizer = accelerator.prepare(model, optimizer)
     loading, loaded, seconds, losses = resident("VmHWM") - before, resident("VmRSS") - before, [], []
@@ -112,6 +120,11 @@ def _train(run, stock):
     if accelerator:
         accelerator.end_training()
     return Figures(statistics.median(seconds[1:]), resident("VmHWM"), losses, loading, loaded)
+
+
+def make_optimizer(name, parameters):
+    kind, options = OPTIMIZERS[name]
+    return pkgutil.resolve_name(kind)(parameters, lr=2e-5, **options)
 
 
 def _resident_in_ranks():

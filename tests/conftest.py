@@ -25,6 +25,7 @@ PRELOADED = [
     "pytest",
 ]
 multiprocessing.set_forkserver_preload(PRELOADED)
+POOLS = {1: ThisProcess()}
 HAS_REAL_GPU = torch.cuda.is_available() and not simulated_cuda.device_count()
 
 
@@ -35,6 +36,8 @@ def _fresh_state():
     reset_accelerate(environment)
     torch.set_num_threads(threads)
     torch.autograd.set_multithreading_enabled(True)
+    for pool in POOLS.values():
+        pool.close_if_crowded()
 
 
 @pytest.fixture(scope="session")
@@ -43,9 +46,8 @@ def ranks():
 
     `ranks(1)` is this process, with no process group.
     """
-    pools = {1: ThisProcess()}
-    yield lambda size: pools.setdefault(size, RankPool(size))
-    for pool in pools.values():
+    yield lambda size: POOLS.setdefault(size, RankPool(size))
+    for pool in POOLS.values():
         pool.close()
 
 

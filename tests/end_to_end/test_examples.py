@@ -88,10 +88,8 @@ def test_the_recipe_for_a_large_model(ranks, tmp_path, monkeypatch, capsys):
     build("qwen", dtype=torch.bfloat16).save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
     page = (ROOT / "docs" / "large-models.md").read_text("utf-8").replace("Qwen/Qwen3-30B-A3B", "base")
-    estimate, train, *exports = (
-        shlex.split(line, comments=True)
-        for line in re.findall(r"(?m)^accelerate.*", page.replace("mine.jsonl", "data"))
-    )
+    lines = re.findall(r"(?m)^accelerate(?:-kt .*| launch .*long_run.py.*)", page.replace("mine.jsonl", "data"))
+    estimate, train, *exports = (shlex.split(line, comments=True) for line in lines)
     shutil.copy(DEFAULT_DATA, tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     for steps in (1, 2):

@@ -1,6 +1,8 @@
 """Optimizers and loss scaling, with parameters on the host beside a GPU."""
 
 import gc
+import json
+import os
 
 import pytest
 import torch
@@ -8,7 +10,11 @@ from accelerate import Accelerator
 from transformers import AutoModelForCausalLM
 
 from helpers import jobs
+from helpers.chosen import CHOSEN, train_masked
 from helpers.jobs import Job
+from helpers.loading import for_mode, load, save_checkpoint
+from helpers.optimizers import assert_same_updates, optimizer_for
+from helpers.training import train_prepared
 
 
 def train_with_overflows(base, is_fused, clips):
@@ -75,3 +81,35 @@ def test_state_from_before_prepare_stays_on_the_host(ranks, stock, tmp_path, siz
     for peak, actual in ranks(size).run(step_with_earlier_state, base, name):
         assert peak < one_stack < stock_peak
         jobs.assert_close_by_name(actual, updates, 5e-3, "update")
+
+
+def train_experts(checkpoint, mode, optimizer, settings):
+    os.environ.update({f"ACCELERATE_KT_{name.upper()}": value for name, value in settings.items()})
+    accelerator, model = Accelerator(gradient_accumulation_steps=2), for_mode(load(checkpoint), "qwen", mode)
+    model, optimizer = accelerator.prepare(model, optimizer_for(model, optimizer))
+    return train_prepared(accelerator, model, optimizer).weights
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "optimizer", "settings"),
+    [
+        (1, "full", "torch.optim:AdamW", {"expert_optimizer": "lean", "expert_device": "gpu"}),
+        (
+            2,
+            "full",
+            "torch.optim:AdamW",
+            {"expert_optimizer": "lean", "expert_device": "auto", "stream_threshold": "6"},
+        ),
+        (2, "full", "transformers:Adafactor", {}),
+        (2, "full", "torch.optim:AdamW", {"trainable_experts": json.dumps(CHOSEN), "expert_device": "gpu"}),
+        (1, "full", "torch.optim:AdamW", {"trainable_experts": json.dumps(CHOSEN)}),
+        (1, "lora", "torch.optim:AdamW", {"trainable_experts": json.dumps(CHOSEN), "expert_device": "gpu"}),
+    ],
+)
+def test_ways_to_save_the_optimizers_memory(ranks, tmp_path, size, mode, optimizer, settings):
+    model = for_mode(load(checkpoint := save_checkpoint(tmp_path)), "qwen", mode)
+    start = {name: value.clone() for name, value in model.state_dict().items()}
+    chosen = CHOSEN if "trainable_experts" in settings else dict.fromkeys(range(2), range(5))
+    expected = train_masked(model, chosen, optimizer_for(model, optimizer)).weights
+    weights = ranks(size).run(train_experts, checkpoint, mode, optimizer, settings)[0]
+    assert_same_updates(weights, start, expected, 0.15 if "expert_optimizer" in settings else 0.02)

@@ -12,6 +12,7 @@ import traceback
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
@@ -105,6 +106,8 @@ class ThisProcess:
     def close(self):
         pass
 
+    close_if_crowded = close
+
 
 class RankPool:
     """Ranks that start on first use, and restart after a call that leaves some of them stuck."""
@@ -138,6 +141,11 @@ class RankPool:
             process.kill()
             process.join()
         self.processes, self.pipes = [], []
+
+    def close_if_crowded(self):
+        """Start anew once tests have left many process groups behind. Each wakes a thread 100 times a second."""
+        if self.processes and self.processes[0].is_alive() and psutil.Process(self.processes[0].pid).num_threads() > 40:
+            self.close()
 
     def _start(self):
         context, port = multiprocessing.get_context("forkserver"), free_port()

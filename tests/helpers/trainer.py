@@ -8,6 +8,7 @@ from transformers.distributed import DistributedConfig
 from trl import SFTConfig, SFTTrainer
 
 import accelerate_kt
+from helpers.loading import for_mode, load
 from helpers.models import build
 from helpers.tokenizer import tiny_tokenizer
 from helpers.training import BATCH, MAX_NORM, batch
@@ -52,7 +53,9 @@ def make_trainer(folder, options, kt=True, state_dict_type="SHARDED_STATE_DICT",
     return Trainer(make_model(**options), TrainingArguments(**arguments), **data)
 
 
-def make_model(sharded_from=None, **options):
+def make_model(sharded_from=None, checkpoint=None, **options):
+    if checkpoint is not None:
+        return for_mode(load(checkpoint), "qwen", options.get("mode", "full"))
     if sharded_from is None:
         return build(**options)
     return AutoModelForCausalLM.from_pretrained(sharded_from, distributed_config=DistributedConfig(fsdp_size=2))

@@ -15,10 +15,10 @@ from accelerate.utils import FullyShardedDataParallelPlugin, is_peft_model
 from torch import nn
 
 from accelerate_kt.bnb.find import is_quantized
-from accelerate_kt.checkpoint import state_dict
+from accelerate_kt.checkpoint import optimizer, state_dict
 from accelerate_kt.checkpoint.plan import CheckpointPlan
 from accelerate_kt.checkpoint.state_dict import differs_by_rank, find_excluded, frozen_parameters
-from accelerate_kt.checkpoint.storage import FullFile, ShardedFolder, Storage, reading_safely
+from accelerate_kt.checkpoint.storage import FullFile, ShardedFolder, Storage, map_torch_file, reading_safely
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.kt_kernel.rank_local import is_rank_local
@@ -70,7 +70,8 @@ class Call:
         folder, files = Path(self.output_dir or self.input_dir), fsdp_files(kind, index)
         ranks = state_dict.ranks_of(self.model)
         if self.is_full:
-            return FullFile(folder / files.full, ranks)
+            map_file = map_torch_file if self.optimizer is None else optimizer.map_optimizer_file
+            return FullFile(folder / files.full, ranks, map_file)
         if not self.use_dcp:
             raise ValueError("This model cannot be stored with `use_dcp=False`. Leave it out, or use FULL_STATE_DICT.")
         return ShardedFolder(folder if folder.name == files.sharded else folder / files.sharded, kind, ranks)
@@ -219,7 +220,7 @@ def save_optimizer(call: Call, is_planned: bool = False) -> None:
     if call.is_fsdp2:
         _require_shared_state(call)
         if differs_by_rank(call.model) or (is_planned and call.use_dcp):
-            return state_dict.save_optimizer(call.storage(), call.model, call.optimizer)
+            return optimizer.save_optimizer(call.storage(), call.model, call.optimizer)
     return call.run_upstream()
 
 
@@ -228,7 +229,7 @@ def load_optimizer(call: Call) -> object:
     if call.is_fsdp2:
         _require_shared_state(call)
         if differs_by_rank(call.model):
-            return state_dict.optimizer_loader(call.storage(), call.model, call.optimizer)()
+            return optimizer.optimizer_loader(call.storage(), call.model, call.optimizer)()
     return call.run_upstream()
 
 

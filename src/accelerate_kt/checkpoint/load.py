@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from accelerate_kt.checkpoint import atomic, commit, manifest, plan, state_dict
 from accelerate_kt.checkpoint.dataloader import LoaderState, prepared_loaders
-from accelerate_kt.checkpoint.storage import FullFile, ShardedFolder, Storage, map_torch_file, map_weights_file
+from accelerate_kt.checkpoint.optimizer import map_optimizer_file, optimizer_loader, whole_file_loader
+from accelerate_kt.checkpoint.storage import FullFile, ShardedFolder, Storage, map_weights_file
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.units import is_sharded
 from accelerate_kt.moe import summary
@@ -134,18 +135,15 @@ class Checkpoint:
         name = self.require(*self._optimizer_files(index))
         storage = self._storage(name, "optimizer", model, **options)
         if is_sharded(model) or isinstance(storage, ShardedFolder):
-            return state_dict.optimizer_loader(storage, model, optimizer)
-        # One process takes the file as it is, so its optimizer may span models and keep any kind of state.
-        state_dict.saved_groups(storage, storage.open(), optimizer)
-        return lambda: optimizer.load_state_dict(
-            {"state": {}} | map_torch_file(storage.path, **options | {"mmap": False})  # ranks leave out an empty one
-        )
+            return optimizer_loader(storage, model, optimizer)
+        return whole_file_loader(storage, optimizer, **options)
 
     def _storage(self, name: str, kind: str, model: nn.Module, **options: Any) -> Storage:
         path, ranks = self.folder / name, state_dict.ranks_of(model)
         if not path.suffix:
             return ShardedFolder(path, kind, ranks, options.get("weights_only", True))
-        return FullFile(path, ranks, _map_weights if kind == "model" else functools.partial(map_torch_file, **options))
+        map_file = _map_weights if kind == "model" else functools.partial(map_optimizer_file, **options)
+        return FullFile(path, ranks, map_file)
 
 
 def _verified_manifest(folder: Path, ranks: Ranks) -> manifest.Manifest | None:

@@ -23,8 +23,17 @@ class FileEntry(TypedDict):
     sha256: str
 
 
+class SplitEntry(TypedDict):
+    """What a stored tensor is that holds only the chosen experts of a stack."""
+
+    experts: list[int]
+    num_experts: int
+    in_columns: bool
+    frozen: str  # the name of the whole stack, which has the other experts' values
+
+
 class ModelEntry(TypedDict, total=False):
-    """A model's `CheckpointPlan`, as stored. The last three keys are optional."""
+    """A model's `CheckpointPlan`, as stored. The last four keys are optional."""
 
     base: str | None
     adapters: dict[str, dict[str, Any]]  # PEFT's configurations
@@ -32,6 +41,7 @@ class ModelEntry(TypedDict, total=False):
     left_out_checksum: str
     expert_format: str | None
     stream_threshold: int | None
+    chosen_experts: dict[str, SplitEntry]  # by the tensor's name
 
 
 class Manifest(TypedDict):

@@ -13,11 +13,12 @@ import xxhash
 from torch import nn
 
 from accelerate_kt.checkpoint import base_model
-from accelerate_kt.checkpoint.manifest import ModelEntry
+from accelerate_kt.checkpoint.manifest import ModelEntry, SplitEntry
 from accelerate_kt.checkpoint.state_dict import entries_of
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.moe import summary
+from accelerate_kt.moe.trainable import named_splits
 from accelerate_kt.utils.digest import Parts, digest_of
 from accelerate_kt.utils.module_names import parameters_by_name
 
@@ -44,7 +45,16 @@ class CheckpointPlan:
             left_out_checksum=_combined_checksum(baselines.values(), ranks),
             expert_format=ranks.broadcast(experts.weight_format),
             stream_threshold=experts.stream_threshold,
+            chosen_experts=_split_entries(model),
         )
+
+
+def _split_entries(model: nn.Module) -> dict[str, SplitEntry]:
+    return {
+        name: SplitEntry(experts=list(experts), num_experts=num_experts, in_columns=in_columns, frozen=frozen)
+        for frozen, (name, (_, _, (experts, num_experts, in_columns))) in named_splits(model).items()
+        if name is not None
+    }
 
 
 def without_frozen_experts(model: nn.Module, ranks: Ranks) -> CheckpointPlan:
@@ -79,6 +89,7 @@ def _without_unchanged(model: nn.Module, candidates: list[nn.Parameter], ranks: 
 def from_manifest(model: nn.Module, entry: ModelEntry, folder: Path, ranks: Ranks) -> CheckpointPlan:
     """Rebuild the plan of the checkpoint in `folder`. Raises if the model lacks what that left out. Collective."""
     parameters, saved = _sharded_parameters(model), entry["left_out"]
+    _require_same_choice(entry.get("chosen_experts", {}), _split_entries(model), folder)
     left_out = {name: parameters[name] for name in saved if name in parameters}
     digests = _digests({name: base_model.digest_parts(parameter) for name, parameter in left_out.items()}, ranks)
     if differing := [name for name in saved if digests.get(name) != saved[name]]:
@@ -98,6 +109,16 @@ def from_manifest(model: nn.Module, entry: ModelEntry, folder: Path, ranks: Rank
                 "the base model again, prepare it, and load the checkpoint before you change any frozen weight."
             )
     return CheckpointPlan(model, left_out)
+
+
+def _require_same_choice(saved: dict[str, SplitEntry], own: dict[str, SplitEntry], folder: Path) -> None:
+    for name in saved | own:
+        if saved.get(name) != own.get(name):
+            then, now = (each[name]["experts"] if name in each else "all or none" for each in (saved, own))
+            raise ValueError(
+                f"{folder} trained the experts {then} of `{name}`, and this job trains {now}, so nothing was loaded. "
+                "Set `kt_trainable_experts` as when it was saved, or `export` it and start from that model."
+            )
 
 
 def _sharded_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

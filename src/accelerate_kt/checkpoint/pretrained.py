@@ -27,6 +27,7 @@ from accelerate_kt.distributed.groups import Ranks, expert_parallel_group
 from accelerate_kt.moe.attach import host_slots
 from accelerate_kt.moe.parallel.sharding import owner_of
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.moe.trainable import with_whole_stacks
 from accelerate_kt.moe.weights.storage import compact_storage, dequantized
 from accelerate_kt.patches.instances import GET_STATE_DICT, SAVE_PRETRAINED, UPLOAD_MODIFIED_FILES
 from accelerate_kt.patching.checks import marker
@@ -93,6 +94,8 @@ def _save_in_parts(
     if is_split := has_split_experts(model):
         require_all_ranks("gather the model's weights")
     ranks, entries = _saving_ranks(model), entries_of(model, without) if state is None else state
+    if state is None and not is_split:
+        entries = with_whole_stacks(model, entries)
     parts = [entries] if files is None else _parts_of(model, entries)
     if ranks.broadcast(os.path.isfile(folder)):
         raise NotADirectoryError(f"{folder} is a file, so the model was not saved. Give a folder.")

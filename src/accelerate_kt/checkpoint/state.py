@@ -21,8 +21,10 @@ from accelerate_kt.checkpoint import commit, dataloader, fsdp, manifest
 from accelerate_kt.checkpoint.dataloader import prepared_loaders
 from accelerate_kt.checkpoint.load import Checkpoint
 from accelerate_kt.checkpoint.plan import CheckpointPlan, without_frozen_experts
+from accelerate_kt.checkpoint.state_dict import entries_of
 from accelerate_kt.checkpoint.storage import load_plain_values
 from accelerate_kt.kt_kernel.rank_local import expects_rank_local
+from accelerate_kt.moe.trainable import named_splits
 from accelerate_kt.moe.weights.storage import dequantized
 from accelerate_kt.patches.instances import (
     GET_STATE_DICT,
@@ -105,7 +107,10 @@ def _saving_by_plan_in_one_process(
     def collect(*args: Any, **kwargs: Any) -> dict[str, Any]:
         state = get_state_dict(*args, **kwargs)
         if unmarked:
-            names = unmarked.pop(0).left_out
+            plan = unmarked.pop(0)
+            names = plan.left_out
+            if named_splits(plan.model):  # as they are held, and not joined
+                state = {name: v.detach() if isinstance(v, Tensor) else v for name, v in entries_of(plan.model).items()}
             left_out.update({id(value): value for n, value in fsdp2_canonicalize_names(state).items() if n in names})
         return state
 

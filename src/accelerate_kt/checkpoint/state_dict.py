@@ -1,4 +1,4 @@
-"""Saving, loading and gathering the state dicts of models and optimizers, under stock names.
+"""Saving, loading and gathering the state dicts of models, under stock names.
 
 torch's own functions for this assume one device, and that every rank has a part of every tensor. Split experts and
 rank-local parameters break both assumptions. Whatever takes a `Storage` is collective.
@@ -15,7 +15,6 @@ from accelerate.utils import fsdp2_canonicalize_names
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from accelerate_kt.bnb.find import is_quantized
 from accelerate_kt.bnb.state_dict import is_scale_header, without_stray_scales
@@ -25,9 +24,9 @@ from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.kt_kernel.rank_local import has_rank_local, is_rank_local
 from accelerate_kt.moe.parallel.sharding import each_on_main, fill_from_main, local, owner_of
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.moe.trainable import named_splits, with_whole_stacks
 from accelerate_kt.moe.weights.states import upcast
 from accelerate_kt.moe.weights.storage import dequantized
-from accelerate_kt.optim.parameters import parameters_of
 from accelerate_kt.patches.instances import MODEL_LOAD_STATE_DICT, MODEL_STATE_DICT
 from accelerate_kt.patching.patch import Original
 from accelerate_kt.patching.upstream import release
@@ -57,21 +56,24 @@ def entries_of(model: nn.Module, without: Collection[Tensor] = ()) -> dict[str, 
     return without_stray_scales({name: value for name, value in entries.items() if id(value) not in left_out})
 
 
-def _is_here(value: object) -> bool:
+def is_here(value: object) -> bool:
     """Return whether this rank stores the value, or a part of it. Of a rank-local tensor, rank 0's is stored."""
     return (0 if is_rank_local(value) else owner_of(value)) in (None, Ranks().rank)
 
 
 def gathered(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
-    """Gather the entries as whole CPU tensors on rank 0. The other ranks get `{}`. Collective."""
-    held = {name: value for name, value in entries.items() if _is_here(value)}
+    """Gather the entries as the stock model's whole CPU tensors on rank 0. The other ranks get `{}`. Collective."""
+    splits = named_splits(model)
+    entries = entries | {frozen: split.frozen.parameter for frozen, (name, split) in splits.items() if name in entries}
+    held = {name: value for name, value in entries.items() if is_here(value)}
     whole = {name: value for names, value in each_on_main(held, ranks_of(model)) for name in names}
-    return {name: whole[name] for name in entries if name in whole}
+    whole = with_whole_stacks(model, {name: whole[name] for name in entries if name in whole})
+    return {name: dequantized(value) for name, value in whole.items()}
 
 
 def save_model(storage: Storage, entries: dict[str, Any]) -> None:
     """Write a model's entries."""
-    storage.write({name: value for name, value in entries.items() if _is_here(value)})
+    storage.write({name: value for name, value in entries.items() if is_here(value)})
 
 
 def model_loader(
@@ -102,7 +104,7 @@ def model_loader(
     with ranks_of(model).failing_together():
         for name, tensor in tensors.items():
             spec = specs.get((name,))
-            if spec is None or (_is_here(tensor) and spec.shape != tensor.shape):
+            if spec is None or (is_here(tensor) and spec.shape != tensor.shape):
                 found = "is missing" if spec is None else f"is {tuple(spec.shape)}, not {tuple(tensor.shape)}"
                 remedy = f"Load it into the model that it was saved from.{hint if spec is None else ''}"
                 raise ValueError(f"In {storage.path}, `{name}` {found}. {remedy}")
@@ -111,7 +113,7 @@ def model_loader(
     def load() -> object:
         wanted = _with_changed_experts_upcast(storage, specs, model, tensors)
         targets = {(name,): Target(tensor.detach(), owner_of(tensor)) for name, tensor in wanted.items()}
-        targets |= {path: Target(_buffer_for(specs[path])) for path in specs if path[0] in extra_state}
+        targets |= {path: Target(buffer_for(specs[path])) for path in specs if path[0] in extra_state}
         loaded = unflatten(storage.read(targets))
         # The tensors are in place by now. This hands modules their extra state, and runs their load hooks.
         return set_model_state_dict(model, loaded, options=StateDictOptions(strict=False))
@@ -187,73 +189,11 @@ def load_from_main(
         return upstream(accelerator, model, whole, cpu_offload)
 
 
-def _optimized_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
-    reshard(model)
-    names = {parameter: name for name, parameter in fsdp2_canonicalize_names(dict(model.named_parameters())).items()}
-    if any(parameter not in names for parameter in parameters_of(optimizer)):
-        raise ValueError("This optimizer holds parameters of another model. Give each model an optimizer of its own.")
-    return {names[parameter]: parameter for parameter in parameters_of(optimizer)}
-
-
-def save_optimizer(storage: Storage, model: nn.Module, optimizer: Optimizer) -> None:
-    """Write an optimizer's state, keyed by parameter name."""
-    parameters, indexed = _optimized_parameters(model, optimizer), optimizer.state_dict()
-    names = list(parameters)
-    state = {
-        name: indexed["state"][index]
-        for index, name in enumerate(names)
-        if indexed["state"].get(index) and _is_here(parameters[name])
-    }
-    groups = [{**group, "params": [names[index] for index in group["params"]]} for group in indexed["param_groups"]]
-    storage.write({"state": state, "param_groups": groups})
-
-
-def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -> Callable[[], None]:
-    """Check the stored parameter groups against the optimizer's, and return the function that loads its state."""
-    specs = storage.open()
-    groups = saved_groups(storage, specs, optimizer)
-    keys = [key for group in groups for key in group["params"]]  # numbers, if one plain process saved them
-    parameters = _optimized_parameters(model, optimizer)
-    if any(isinstance(key, str) and key != name for key, name in zip(keys, parameters, strict=True)):
-        raise _other_groups(storage)
-    by_key = dict(zip(map(str, keys), parameters.values(), strict=True))
-
-    @torch.no_grad()
-    def load() -> None:
-        optimizer.state.clear()  # or the rank would hold two copies
-        # The checkpoint says which state exists. An expert that has had no tokens yet may have none.
-        targets = {
-            path: Target(_buffer_for(spec, by_key[path[1]]), owner_of(by_key[path[1]]))
-            for path, spec in specs.items()
-            if path[0] == "state"
-        }
-        saved = unflatten(storage.read(targets)).get("state", {})
-        state = {key: saved[str(key)] for key in keys if str(key) in saved}
-        optimizer.load_state_dict({"state": state, "param_groups": groups})
-
-    return load
-
-
-def saved_groups(storage: Storage, specs: dict[KeyPath, Spec | None], optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Read the stored parameter groups, and raise unless they have the sizes of the optimizer's."""
-    targets = {path: Target(_buffer_for(spec)) for path, spec in specs.items() if path[0] == "param_groups"}
-    groups = unflatten(storage.read(targets)).get("param_groups", [])
-    if [len(group["params"]) for group in groups] != [len(group["params"]) for group in optimizer.param_groups]:
-        raise _other_groups(storage)
-    return groups
-
-
-def _other_groups(storage: Storage) -> ValueError:
-    return ValueError(
-        f"The optimizer in {storage.path} has other parameter groups than this one. Build it as it was when saved."
-    )
-
-
-def _buffer_for(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
+def buffer_for(spec: Spec | None, parameter: Tensor | None = None) -> Tensor | None:
     """Allocate a buffer for a stored tensor, sharded like `parameter` if it has that shape."""
     if spec is None:
         return None
-    if parameter is not None and (spec.shape == parameter.shape or not _is_here(parameter)):
+    if parameter is not None and (spec.shape == parameter.shape or not is_here(parameter)):
         return torch.empty_like(parameter, dtype=spec.dtype)
     return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
 
@@ -295,4 +235,4 @@ def get_state_dict(
         entries = {name: value for name, value in entries.items() if isinstance(value, nn.Parameter)}
     if accelerator.is_fsdp2:
         return gathered(model, entries)
-    return {name: value.detach() for name, value in entries.items()}
+    return {name: value.detach() for name, value in with_whole_stacks(model, entries).items()}

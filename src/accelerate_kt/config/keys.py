@@ -8,6 +8,7 @@ from typing import Any, Literal
 from accelerate_kt.config.values import (
     ACTIVATION_POLICY,
     BOOLEAN,
+    EXPERTS_BY_LAYER,
     NUMBER,
     PATTERN,
     TEXT,
@@ -108,6 +109,19 @@ OFFLOAD_DENSE = Key(
     reader="engine",
     default=False,
 )
+EXPERT_OPTIMIZER = Key(
+    "kt_expert_optimizer",
+    one_of("exact", "lean"),
+    "With `lean`, AdamW trains experts in full at 6 bytes a weight instead of 16: in bf16, with 8-bit moments.",
+    reader="engine",
+    default="exact",
+)
+TRAINABLE_EXPERTS = Key(
+    "kt_trainable_experts",
+    EXPERTS_BY_LAYER,
+    "The only experts that train, in full or with LoRA. The others stay frozen. Unset, `requires_grad` alone decides.",
+    reader="engine",
+)
 ACTIVATION_POLICY_KEY = Key(
     "kt_activation_policy",
     ACTIVATION_POLICY,
@@ -149,6 +163,8 @@ KEYS = (
     EXPERT_WEIGHT_FORMAT,
     EXPERT_CACHE,
     OFFLOAD_DENSE,
+    EXPERT_OPTIMIZER,
+    TRAINABLE_EXPERTS,
     ACTIVATION_POLICY_KEY,
     EXPERT_DEVICE,
     STREAM_THRESHOLD,

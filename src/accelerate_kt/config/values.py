@@ -114,12 +114,28 @@ def _read_activation_policy(value: object) -> dict[str, str]:
     return {side.read(key): action.read(choice) for key, choice in policy.items()}
 
 
+def _read_experts_by_layer(value: object) -> dict[int, list[int]]:
+    mapping = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(mapping, Mapping):
+        raise ValueError
+    index, chosen = whole_number(0).read, {}
+    for layer, experts in mapping.items():
+        experts = experts.tolist() if hasattr(experts, "tolist") else experts
+        if not isinstance(experts, list | tuple | set | range) or index(layer) in chosen:
+            raise ValueError
+        chosen[index(layer)] = sorted(set(map(index, experts)))
+    return dict(sorted(chosen.items()))
+
+
 BOOLEAN = Kind("true or false", lambda value: bool(str_to_bool(_scalar(value))))
 NUMBER = Kind("a number, 0 or more", _read_number)
 TEXT = Kind("text", _read_text)
 NAMES = Kind("a list of names, or names with commas between them", _read_names)
 SECTION = Kind("a section, with its keys indented on the lines below", _read_section)
 PATTERN = Kind("a regular expression", _read_pattern)
+EXPERTS_BY_LAYER = Kind(
+    'a mapping from layer numbers to lists of experts, such as {"0": [3, 7]}', _read_experts_by_layer
+)
 ACTIVATION_POLICY = Kind("a mapping from cpu and gpu to retain or recompute", _read_activation_policy)
 
 

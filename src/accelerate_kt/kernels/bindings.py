@@ -110,10 +110,10 @@ def grouped_gemm(
 def grouped_wgrad(left: Rows, right: Rows, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
     """Run `grouped_gemm.grouped_wgrad` in the kernel."""
     assert result.shape[1:] == (source_of(left).shape[1], source_of(right).shape[1]) and all(counts)
-    assert max(experts) < result.shape[0] and result.is_contiguous() and result.dtype == torch.float32
+    assert max(experts) < result.shape[0] and result.is_contiguous() and result.dtype in _ELEMENTS[:2]
     dtype = source_of(left).dtype
     operands = _rows(left, dtype, counts), _rows(right, dtype, counts)
-    _call("grouped_wgrad", dtype, *operands, *_groups(experts, counts), result)
+    _call("grouped_wgrad", dtype, *operands, *_groups(experts, counts), result, result.dtype == torch.bfloat16)
 
 
 def dequantize(stack: QuantizedTensor, expert: int, dtype: torch.dtype) -> Tensor:
@@ -138,6 +138,24 @@ def swiglu_backward(gate_up: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tens
     grad_gate_up, grad_scales = torch.empty_like(gate_up), scales.new_empty(len(gate_up))
     _call("swiglu_backward", gate_up.dtype, gate_up, factors, grad, grad_gate_up, grad_scales, *grad.shape)
     return grad_gate_up, grad_scales
+
+
+def adamw_step(
+    weights: Tensor, grads: Tensor, ratios: Tensor, roots: Tensor, scales: Tensor, adam: Sequence[float], seed: int
+) -> None:
+    """Run `adamw.adamw_step` in the kernel."""
+    (experts, size), tensors = weights.shape, (weights, grads, ratios, roots, scales)
+    assert [each.shape for each in tensors] == [*[weights.shape] * 4, (experts, -(-size // 256), 2)]
+    assert [each.dtype for each in tensors] == [torch.bfloat16, torch.bfloat16, torch.int8, torch.uint8, torch.bfloat16]
+    assert all(each.is_cpu and each.is_contiguous() for each in tensors)
+    factors = torch.tensor(adam, dtype=torch.float32, device="cpu")
+    _call("adamw_step", weights.dtype, *tensors, experts, size, seed, factors)
+
+
+def add_stochastically(sums: Tensor, terms: Tensor, seed: int) -> None:
+    """Run `adamw.add_stochastically` in the kernel."""
+    assert all(t.is_contiguous() and (t.shape, t.dtype) == (sums.shape, torch.bfloat16) for t in (sums, terms))
+    _call("add_stochastically", sums.dtype, sums, terms, *sums.shape, seed)
 
 
 def _groups(experts: Sequence[int], counts: Sequence[int]) -> tuple[list[int], list[int], int]:

@@ -53,7 +53,7 @@ def grouped_wgrad(left: Rows, right: Rows, experts: Sequence[int], counts: Seque
     """Set `result[expert]`, [out, in], to `left.T @ right` over that expert's [rows, out] and [rows, in]."""
     if result.stride(2) != 1:
         left, right, result = right, left, result.mT
-    is_direct = result.dtype == torch.float32 and result.is_contiguous()
+    is_direct = result.dtype in (torch.float32, torch.bfloat16) and result.is_contiguous()
     if is_direct and _kernel_supports([source_of(left), source_of(right)]):
         bindings.grouped_wgrad(left, right, experts, counts, result)
         return

@@ -40,6 +40,7 @@ def attach(model: nn.Module, settings: keys.Settings) -> None:
     for layer in layers:
         layer.cache_folder = Path(folder).expanduser().absolute() if folder else None
         layer.requested_format, layer.caches_activations = requested, retains
+        layer.is_lean = settings.get(keys.EXPERT_OPTIMIZER) == "lean"
         layer.take_over(wrappers[layer.module])
         keep_on_host(layer.slots())
         update_record(layer.module, expert_layer=layer)

@@ -76,14 +76,16 @@ def _plan_formats(layers: list[ExpertLayer], may_train: bool) -> dict[Slot, Stor
     formats = {}
     for layer, slot in _matrices(layers):
         parameter, requested = slot.parameter, layer.requested_format
-        trains = may_train and parameter.requires_grad
+        trains, keeps_format = may_train and parameter.requires_grad, layer.keeps_checkpoint_format
+        if parameter.requires_grad and layer.chosen is not None:  # the formats are for the others
+            requested, keeps_format = None, False
         is_other_format = requested is not None and format_name(requested) != format_name(storage_format(parameter))
-        if is_other_format or (trains and not (layer.keeps_checkpoint_format and quantized_storage(parameter))):
+        if is_other_format or (trains and not (keeps_format and quantized_storage(parameter))):
             states.reopen(parameter)
         # To evaluate a model must not downcast the master weights with which it trains.
         has_masters = parameter.requires_grad and not may_train and layer.is_materialized
         format = choose_format(parameter, None if has_masters else requested, trains)
-        if trains and layer.keeps_checkpoint_format and requested is None and (storage := on_disk_storage(parameter)):
+        if trains and keeps_format and requested is None and (storage := on_disk_storage(parameter)):
             format = storage.source.format or format
         if trains and isinstance(format, Format):
             raise layer.untrainable_error(format)
@@ -94,7 +96,7 @@ def _plan_formats(layers: list[ExpertLayer], may_train: bool) -> dict[Slot, Stor
 def _say_if_dequantized_to_train(layers: list[ExpertLayer]) -> None:
     for layer, slot in _matrices(layers):
         stored = storage.source.format if (storage := on_disk_storage(slot.parameter)) else None
-        if stored and slot.parameter.requires_grad and layer.requested_format is None:
+        if stored and slot.parameter.requires_grad and layer.requested_format is None and layer.chosen is None:
             announce(
                 f"The checkpoint's experts are {stored.name} and have `requires_grad`, so they are dequantized to "
                 f"{format_name(slot.parameter.dtype)} and trained in full. To keep them as they are, train adapters on "
@@ -111,7 +113,7 @@ def _cacheable(layers: list[ExpertLayer], formats: dict[Slot, StorageFormat], ma
         for slot in layer.matrix_slots() if layer.cache_folder else ():
             parameter = slot.parameter
             if may_train and parameter.requires_grad:
-                left_out.append(f"`{layer.name}` trains")
+                left_out += [f"`{layer.name}` trains"] if layer.chosen is None else []
             elif on_disk_storage(parameter) and parameter not in seen:
                 weights[parameter] = formats[slot]
             elif parameter not in seen and not layer.is_materialized and not parameter.is_meta:
@@ -133,7 +135,7 @@ def _prefetch_from(cached: dict[nn.Parameter, CachedWeight], layers: list[Expert
             each
             for slot in layer.matrix_slots()
             if slot.parameter in cached and on_disk_storage(slot.parameter)
-            for each in cached[slot.parameter].bytes_of(_matrices_in(slot, layer.local_experts))
+            for each in cached[slot.parameter].bytes_of(_own_matrices(layer, slot))
         ]
         for layer in layers
     ]
@@ -182,7 +184,8 @@ def _readable_by_each(layers: list[ExpertLayer], ranks: ExpertParallelGroup) -> 
             if storage is None or None in theirs:
                 continue
             readable.add(slot)
-            for rank, experts in enumerate(ranks.parts(layer.num_experts)):
+            count = layer.num_experts if slot.expert is not None else len(slot.parameter)
+            for rank, experts in enumerate(ranks.parts(count)):
                 if theirs[rank] != theirs[0] and ranks.rank in (0, rank):
                     sums[index, rank] = checksum(storage, _matrices_in(slot, experts))
     first, *others = ranks.all_gather(sums)
@@ -211,6 +214,15 @@ def _matrices_in(slot: Slot, experts: range) -> range:
     return experts if slot.expert is None else range(slot.expert in experts)
 
 
+def _own_matrices(layer: ExpertLayer, slot: Slot) -> range:
+    """Return the indices of this rank's matrices in a slot's whole parameter."""
+    if slot.expert is not None:
+        return _matrices_in(slot, layer.local_experts)
+    return (
+        range(len(slot.parameter)) if layer.ranks is None else layer.ranks.parts(len(slot.parameter))[layer.ranks.rank]
+    )
+
+
 def _store_all(
     layers: list[ExpertLayer], formats: dict[Slot, StorageFormat], cached: dict[nn.Parameter, CachedWeight]
 ) -> None:
@@ -219,7 +231,7 @@ def _store_all(
     for slot in formats:
         sharers.setdefault(slot.parameter, []).append(slot)
     work = [(layer, slot) for layer, slot in _matrices(layers) if _needs_storing(slot.parameter, formats[slot])]
-    total = sum(len(_matrices_in(slot, layer.local_experts)) for layer, slot in work)
+    total = sum(len(_own_matrices(layer, slot)) for layer, slot in work)
     with progress_bar("Loading experts", total, "matrix") as bar:
         for layer, slot in work:
             if _needs_storing(slot.parameter, formats[slot]):
@@ -241,7 +253,7 @@ def _store(
     """Convert or map this rank's part of one parameter, and return the parameter that holds the result."""
     parameter, ranks = slot.parameter, layer.ranks if slot.expert is None else None
     on_disk, earlier = on_disk_storage(parameter), compact_storage(parameter)
-    experts = _matrices_in(slot, layer.local_experts)
+    experts = _own_matrices(layer, slot)
     cached = cached if on_disk and experts else None
     weights, parts = cached.take(experts) if cached else convert(parameter, experts, format, progress)
     shape, dtype = parameter.shape if ranks is None else torch.Size(weights.shape), parameter.dtype

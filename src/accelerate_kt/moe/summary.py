@@ -21,6 +21,8 @@ class ExpertSummary:
         weight_format: How their weights are stored, such as `bf16` or `int4`.
         stream_threshold: An expert with at least this many tokens is streamed to the GPU. None if none ever is.
         is_mapped: Whether the frozen weights among `host_bytes` are mapped from `kt_expert_cache`.
+        chosen_experts: How many experts `kt_trainable_experts` names, over all ranks. None if it is not set.
+        expert_optimizer: `lean` if that optimizer trains any of the weights, else `exact`.
     """
 
     expert_layers: int
@@ -31,6 +33,8 @@ class ExpertSummary:
     weight_format: str = ""
     stream_threshold: int | None = None
     is_mapped: bool = False
+    chosen_experts: int | None = None
+    expert_optimizer: str = "exact"
 
     def __str__(self) -> str:
         if not self.expert_layers:
@@ -41,10 +45,12 @@ class ExpertSummary:
             f"run on the CPU, but an expert with {self.stream_threshold} tokens or more is streamed",
         )
         memory = "that are mapped from disk" if self.is_mapped else "of host memory"
+        chosen = f" in {self.chosen_experts} chosen experts" if self.chosen_experts else ""
+        lean = ", with the lean optimizer" if self.expert_optimizer == "lean" else ""
         return (
             f"{self.expert_layers} expert layers {place}. This rank holds {self.local_experts} of their "
             f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB {memory}, as {self.weight_format}. "
-            f"{training[self.mode]}."
+            f"{training[self.mode]}{chosen}{lean}."
         )
 
 
@@ -53,6 +59,8 @@ def describe(model: nn.Module) -> ExpertSummary:
     layers = hosted_layers(model)
     parameters = {slot.parameter: slot for layer in layers for slot in layer.slots()}
     trainable = [slot for parameter, slot in parameters.items() if parameter.requires_grad]
+    chosen = [layer.chosen for layer in layers if layer.chosen is not None]
+    is_lean = any(layer.is_lean and slot.parameter.requires_grad for layer in layers for slot in layer.matrix_slots())
     return ExpertSummary(
         expert_layers=len(layers),
         experts=sum(layer.num_experts for layer in layers),
@@ -62,6 +70,8 @@ def describe(model: nn.Module) -> ExpertSummary:
         weight_format=" and ".join(sorted({name for layer in layers for name in layer.stored_as()})),
         stream_threshold=next((int(layer.streamer.threshold) for layer in layers if layer.streamer), None),
         is_mapped=any(layer.is_mapped for layer in layers),
+        chosen_experts=sum(map(len, chosen)) if chosen else None,
+        expert_optimizer="lean" if is_lean else "exact",
     )
 
 

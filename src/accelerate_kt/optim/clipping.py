@@ -22,6 +22,7 @@ from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.utils.write_tracking import read_address
 
 _SUMMED_AT_ONCE = 2**14  # values. On a CPU, torch's fp32 sum of 400M squares is 7% low.
+_UPCAST_AT_ONCE = 8  # such rows of a 16-bit gradient for each thread, since torch makes an fp32 copy to sum them
 _with_owned_experts: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # models with split `ModuleList` experts
 
 
@@ -163,7 +164,7 @@ def _norm(values: Tensor, norm_type: float) -> Tensor:
         return norm(values, dtype=dtype).float()
     flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)  # without a copy
     whole_rows, rest = flat.tensor_split([len(flat) - len(flat) % _SUMMED_AT_ONCE])
-    parts = [
-        norm(rows, dim=1, dtype=dtype) for rows in (whole_rows.view(-1, _SUMMED_AT_ONCE), rest[None]) if rows.numel()
-    ]
+    rows = whole_rows.view(-1, _SUMMED_AT_ONCE)
+    pieces = [rows] if values.dtype == dtype else rows.split(_UPCAST_AT_ONCE * torch.get_num_threads())
+    parts = [norm(piece, dim=1, dtype=dtype) for piece in (*pieces, rest[None]) if piece.numel()]
     return norm(torch.cat(parts).double()).float()

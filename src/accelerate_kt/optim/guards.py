@@ -12,10 +12,13 @@ from accelerate_kt.fsdp2.replicas import is_replica
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.kt_kernel.rank_local import expects_rank_local, is_rank_local
 from accelerate_kt.moe.attach import host_slots
+from accelerate_kt.moe.layers.lean import is_lean
 from accelerate_kt.moe.parallel.sharding import owner_of
-from accelerate_kt.moe.registry import hosted_layers
+from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.optim.lean import allow_lean_steps
 from accelerate_kt.optim.mixed_meshes import allow_mixed_meshes
-from accelerate_kt.optim.parameters import parameters_of, require_current
+from accelerate_kt.optim.parameters import drop_state_of_frozen_experts, parameters_of, require_current
+from accelerate_kt.optim.plain_steps import allow_plain_steps
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.record import record_of
@@ -87,13 +90,17 @@ def guard_optimizer(accelerator: Accelerator, optimizer: Optimizer) -> None:
         return
     if accelerator.is_fsdp2 and not accelerator._models:
         _require_prepared_model(optimizer, ())
+    drop_state_of_frozen_experts(inner, accelerator._models)
+    allow_lean_steps(inner)
+    if any(map(has_split_experts, accelerator._models)):
+        allow_plain_steps(inner)
 
     @functools.cache
     def check_first_step() -> list[nn.Parameter]:
         """Return the experts that lack fp32 masters. Only by now have all optimizers been prepared."""
         _require_all_optimized(accelerator, optimizer)
         on_host = [slot.parameter for model in accelerator._models for slot in host_slots(model)]
-        return [p for p in on_host if p.itemsize < 4 and accelerator.mixed_precision != "no"]
+        return [p for p in on_host if p.itemsize < 4 and not is_lean(p) and accelerator.mixed_precision != "no"]
 
     def check_step(*_: object) -> None:
         if any(parameter.grad is not None for parameter in check_first_step()):
@@ -125,6 +132,8 @@ def _require_all_optimized(accelerator: Accelerator, optimizer: Optimizer) -> No
     for model in accelerator._models:
         if hosted_layers(model) and not own.isdisjoint(model.parameters()):
             reshard(model)
+            for layer in hosted_layers(model):
+                layer.freeze_unchosen()
             if missed := [name for name, p in model.named_parameters() if p.requires_grad and p not in optimized]:
                 raise ValueError(
                     f"{len(missed)} parameters have `requires_grad` but are in no prepared optimizer, so they would "

@@ -14,6 +14,7 @@ from accelerate_kt.distributed.groups import Ranks, expert_parallel_group
 from accelerate_kt.kt_kernel.rank_local import is_rank_local
 from accelerate_kt.moe.layers.base import Slot
 from accelerate_kt.moe.parallel.sharding import fill_from_main, owner_of
+from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.patches.instances import STALE_PARAMETERS
 
 
@@ -49,6 +50,18 @@ def require_current(optimizer: Optimizer) -> None:
                 f"This optimizer holds `{_replacements[parameter].name}` from before the model was sharded, so it "
                 "would train nothing. Pass it to `prepare` with the model, or create it after `prepare(model)`."
             )
+
+
+def drop_state_of_frozen_experts(optimizer: Optimizer, models: Sequence[nn.Module]) -> None:
+    """Keep only the chosen experts' part of state that exists before the first step, such as Adagrad's."""
+    for layer in [layer for model in models for layer in hosted_layers(model) if layer.chosen is not None]:
+        for slot in [slot for slot in layer.slots() if slot.parameter in optimizer.state]:
+            state = optimizer.state[slot.parameter]
+            if not slot.parameter.requires_grad:
+                del optimizer.state[slot.parameter]
+            elif split := layer.splits.get(slot):
+                stacks = [key for key in state if getattr(state[key], "shape", None) == split.frozen.parameter.shape]
+                state.update({key: split.selection.take(state[key]) for key in stacks})
 
 
 @contextmanager

@@ -123,6 +123,11 @@ OPTIMIZER_ZERO_GRAD = InstancePatch(
     why="torch zeroes all gradients with one foreach kernel, which cannot mix meshes.",
     until="torch groups tensors by mesh.",
 )
+ADAFACTOR_RMS = InstancePatch(
+    "Transformers' `Adafactor`, while it steps one rank's experts",
+    "_rms",
+    why="It clips an update by its size over the whole stack of experts, of which this rank has a part.",
+)
 UNSCALE_GRADS = InstancePatch(
     "The `GradScaler` under FSDP2",
     "_unscale_grads_",
@@ -205,6 +210,9 @@ UPLOAD_MODIFIED_FILES = InstancePatch(
     "It would upload before the parts are consolidated and the config has the right dtype.",
 )
 GET_OUTPUT_DIR = InstancePatch(_SAVING_TRAINER, "_get_output_dir", "The files go into a hidden draft first.")
+SAVE_MODEL = InstancePatch(
+    _SAVING_TRAINER, "save_model", "With `kt_trainable_experts`, it would write all the frozen experts each time."
+)
 PUSH_FROM_CHECKPOINT = InstancePatch(_SAVING_TRAINER, "_push_from_checkpoint", "The push must wait for the commit.")
 SAVE_OPTIMIZER_AND_SCHEDULER = InstancePatch(
     _SAVING_TRAINER,
@@ -291,6 +299,11 @@ STALE_PARAMETERS = GlobalHook(
     _BEFORE_STEP,
     register_optimizer_step_pre_hook,
     why="An optimizer that `prepare` never saw would step on parameters that sharding has replaced.",
+)
+LEAN_STEPS = GlobalHook(
+    _BEFORE_STEP,
+    register_optimizer_step_pre_hook,
+    why="Under `kt_expert_optimizer: lean`, an optimizer that `prepare` never saw would round its updates away.",
 )
 LOSS_SCALE_TO_HOST = GlobalHook(
     _BEFORE_STEP,

@@ -13,6 +13,7 @@ class Feature(StrEnum):
 
     HOST_EXPERTS = "host experts"
     LORA = "LoRA on host experts"
+    OPTIMIZERS = "this optimizer on several ranks"
     LOADING = "loading with KT on"
     FSDP2 = "FSDP2"
     TRAINER = "Trainer with KT or FSDP2"
@@ -114,6 +115,12 @@ RECORD: dict[Feature, list[Names]] = {
         has("peft.utils.other", "AuxiliaryTrainingWrapper"),
         sets("peft.utils.other", "original_module"),
         has("peft:PeftModel", "get_base_model peft_config disable_adapter"),
+    ],
+    Feature.OPTIMIZERS: [
+        sets("bitsandbytes.optim.optimizer", "mng pid2config index2config optimizer_name min_8bit_size max_unorm"),
+        has("torchao.optim.adam:_AdamBase", "_new_buffer"),
+        has("torchao.optim.subclass_8bit:OptimState8bit", "tensor_attrs"),
+        has("transformers.optimization:Adafactor", "_rms"),
     ],
     Feature.LOADING: [
         *_CONVERSIONS,

@@ -17,6 +17,7 @@ from accelerate_kt.moe.calibration import require_device
 from accelerate_kt.moe.layers.find import no_experts_error
 from accelerate_kt.moe.layers.module_list import ModuleListExperts
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.moe.summary import describe
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.utils.record import record_of
@@ -55,6 +56,12 @@ def require_engine_can_run(accelerator: Accelerator, settings: keys.Settings) ->
             "With `reshard_after_forward` off, FSDP2 keeps every layer on the GPU, which undoes `kt_offload_dense`. "
             "Leave one of the two out."
         )
+
+
+def require_lean_can_run(accelerator: Accelerator, model: nn.Module) -> None:
+    """Refuse the lean optimizer under loss scaling, which torch does not apply to bf16 gradients."""
+    if accelerator.scaler is not None and describe(model).expert_optimizer == "lean":
+        raise ValueError("`kt_expert_optimizer` is lean, which trains in bf16, but this job is in fp16. Use bf16.")
 
 
 def offloads_dense(accelerator: Accelerator, settings: keys.Settings) -> bool:
@@ -105,7 +112,7 @@ def require_splittable(accelerator: Accelerator, model: nn.Module, ranks: Expert
             require_loaded(model)
     _require_same_experts(model, ranks)
     settings = settings_of(accelerator.state.kt_config)
-    for key in (keys.EXPERT_WEIGHT_FORMAT, keys.EXPERT_DEVICE):
+    for key in (keys.EXPERT_WEIGHT_FORMAT, keys.EXPERT_DEVICE, keys.EXPERT_OPTIMIZER, keys.TRAINABLE_EXPERTS):
         ranks.require_same(settings.get(key, key.default), f"`{key.name}`")
 
 

@@ -32,6 +32,8 @@ def announce_summary(accelerator: Accelerator, model: nn.Module) -> None:
     settings = settings_of(accelerator.state.kt_config)
     if (name := settings.get(keys.EXPERT_WEIGHT_FORMAT)) and requested_format(name) is None:
         announce(f"`kt_expert_weight_format` is {name}, which converts nothing. To quantize experts, use int8 or nl4.")
+    if settings.get(keys.EXPERT_OPTIMIZER) == "lean" and describe(model).mode == "lora":
+        announce("`kt_expert_optimizer` is lean, but no expert trains in full. Adapters keep their fp32 weights.")
     if unused := [key.name for key in settings if key.reader == "kt-kernel"]:
         lora = " Adapters come from PEFT's LoraConfig." if any("lora" in name for name in unused) else ""
         announce(f"The engine does not use {', '.join(unused)}: only kt-kernel reads them.{lora}")

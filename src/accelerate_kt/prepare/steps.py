@@ -33,10 +33,12 @@ from accelerate_kt.moe.layers.placement import give_fp32_masters, hidden
 from accelerate_kt.moe.materialize import materialize
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.moe.tables import keep_row_dtype
+from accelerate_kt.moe.trainable import choose_experts
 from accelerate_kt.optim.clipping import extend_torch_clipping
 from accelerate_kt.optim.guards import require_matching_models
+from accelerate_kt.optim.lean import watch_every_optimizer
 from accelerate_kt.optim.mixed_meshes import has_mixed_meshes
-from accelerate_kt.optim.parameters import rebinding_optimizers
+from accelerate_kt.optim.parameters import drop_state_of_frozen_experts, rebinding_optimizers
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.prepare import checks
@@ -101,6 +103,10 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
     if applies_kt:
         checks.require_splittable(accelerator, model, expert_parallel_group())
         _offload_if_asked(accelerator, model)
+        with expert_parallel_group().failing_together():
+            _choose_what_trains(accelerator, model)
+            for optimizer in optimizers:
+                drop_state_of_frozen_experts(optimizer, [model])
 
     # 2. Context parallelism, and the FSDP settings for a model that Transformers sharded while loading it.
     if getattr(accelerator.parallelism_config, "cp_enabled", False):
@@ -119,7 +125,7 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
             if has_experts:
                 keep_row_dtype(model, getattr(plugin.mixed_precision_policy, "param_dtype", None))
             materialize(model, expert_parallel_group())
-            give_fp32_masters(host_slots(model))
+            _set_training_precision(model)
 
         # 4. FSDP2 for the rest, in `fsdp2/dense.py`. Not through upstream's `prepare`: before 1.16 it refuses a lone
         # model, and under tensor parallelism it makes every parameter a DTensor, with a class that Transformers no
@@ -145,6 +151,23 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
         gather_before_saving(model)
         _start_streaming(accelerator, model)
     return model
+
+
+def _choose_what_trains(accelerator: Accelerator, model: nn.Module) -> None:
+    """Apply `kt_trainable_experts` and `kt_expert_optimizer`, before the experts are read."""
+    choose_experts(model, settings_of(accelerator.state.kt_config))
+    checks.require_lean_can_run(accelerator, model)
+    for layer in hosted_layers(model):
+        layer.make_lean()
+
+
+def _set_training_precision(model: nn.Module) -> None:
+    """Give the host's trainable parameters fp32 masters, except those that the lean optimizer trains."""
+    for layer in hosted_layers(model):
+        if layer.is_lean:
+            layer.make_lean()  # sharding has replaced the parameters
+            watch_every_optimizer()
+    give_fp32_masters(host_slots(model))
 
 
 def _offload_if_asked(accelerator: Accelerator, model: nn.Module) -> None:
@@ -199,10 +222,12 @@ def place_experts(accelerator: Accelerator, model: nn.Module, evaluation_mode: b
         return
     require_loaded(model)
     extend_torch_clipping(model)
+    if not evaluation_mode:
+        _choose_what_trains(accelerator, model)
     materialize(model, may_train=not evaluation_mode)
     if not evaluation_mode:
         keep_row_dtype(model)
-        give_fp32_masters(host_slots(model))
+        _set_training_precision(model)
 
 
 def _attach_experts(accelerator: Accelerator, models: Sequence[nn.Module], may_be_dense: bool = False) -> None:

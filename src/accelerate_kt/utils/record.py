@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from accelerate_kt.checkpoint.load import Checkpoint
     from accelerate_kt.context_parallel.split import Split
     from accelerate_kt.moe.layers.base import ExpertLayer
+    from accelerate_kt.optim.plain_steps import PlainSteps
 
 ATTRIBUTE = "_kt_record"
 
@@ -37,6 +38,12 @@ class Record(TypedDict, total=False):
     owner: int  # the rank that holds this parameter of a `ModuleList` expert
     is_rank_local: bool
     is_replica: bool  # FSDP2 leaves it whole on every rank
+    rounding_key: int  # of a weight that the lean optimizer trains. It tells its noise from that of the others.
+    accumulated: int  # backward passes that have added to such a weight's gradient in this step
+
+    # An optimizer
+    plain_steps: "PlainSteps"
+    takes_lean_steps: bool
 
     # A model's configuration, only while it loads
     quantization: dict[str, Any]  # the `quantization_config` that is hidden from Transformers

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import random
 import re
 import shlex
@@ -38,6 +39,8 @@ def large():
 
 
 def held(kind, job):
+    os.environ["ACCELERATE_KT_EXPERT_OPTIMIZER"] = job.kt_expert_optimizer
+    os.environ["ACCELERATE_KT_TRAINABLE_EXPERTS"] = job.kt_trainable_experts or ""
     model = build(kind, experts=5, dtype=DTYPES[job.dtype]).requires_grad_(job.mode == "full")
     if job.mode == "lora":
         stacks = ["experts.gate_up_proj", "experts.down_proj"]
@@ -51,6 +54,32 @@ def held(kind, job):
 def test_experts_take_what_the_engine_says(kind, dtype, mode):
     job = Job(mode, dtype, lora_rank=3)
     assert estimate(shape(kind, 5), job, has_gpu=False).host["Experts"] == held(kind, job)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mode": "full", "kt_expert_optimizer": "lean"},
+        {"mode": "full", "kt_trainable_experts": '{"1": [0, 3]}'},
+        {"mode": "full", "kt_trainable_experts": '{"0": [2], "1": [0, 1, 2, 3, 4]}', "kt_expert_optimizer": "lean"},
+        {"mode": "lora", "kt_trainable_experts": '{"1": [0, 3]}'},
+    ],
+    ids=str,
+)
+def test_lean_and_chosen_experts_take_what_the_engine_says(settings):
+    job = Job(dtype="fp32", **settings)
+    assert estimate(shape("granite", 5), job, has_gpu=False).host["Experts"] == pytest.approx(held("granite", job))
+
+
+def test_full_fine_tuning_fits_the_machines_that_the_manual_names():
+    thirty = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48, "num_attention_heads": 32}
+    sizes = shape_of(build_on_meta(transformers.Qwen3MoeConfig(**thirty, head_dim=128, dtype="bfloat16")))
+    best = fastest(sizes, Job("full", ranks=2), Machine(192 * 2**30, (24 * 2**30,) * 2))
+    assert "--kt_expert_optimizer lean" in launch_command(best)
+    assert not fastest(sizes, Job("full", ranks=2), Machine(1e12, (24 * 2**30,) * 2)).is_lean
+    large = {"hidden_size": 4096, "moe_intermediate_size": 1536, "num_hidden_layers": 94, "num_attention_heads": 64}
+    sizes = shape_of(build_on_meta(transformers.Qwen3MoeConfig(**large, head_dim=128, dtype="bfloat16")))
+    assert fastest(sizes, Job("full", trainable_share=0.1, frozen_dense=True), Machine(256e9, (24e9,)))
 
 
 def test_uneven_shares_are_those_of_real_ranks(ranks):
@@ -233,6 +262,9 @@ def test_a_model_that_is_not_here(monkeypatch, capsys, name, message):
         (["--gpu_memory", "lots"], "such as 24"),
         (["--tokens", "0"], "1 or more"),
         (["--dtype", "int4"], "bf16"),
+        (["--trainable_share", "25"], "at most 1"),
+        (["--kt_trainable_experts", "[1]"], "mapping from layer numbers"),
+        (["--kt_expert_optimizer", "lean", "--optim", "adafactor"], "carries out AdamW"),
         (["--machines", "2"], "multiple of --machines"),
     ],
 )

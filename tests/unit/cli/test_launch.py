@@ -103,13 +103,13 @@ def test_legacy_launch_file(plan, ranks):
 
 @pytest.mark.parametrize("key", [key for key in KEYS if key is not ENABLED], ids=lambda key: key.name)
 def test_flag_file_and_variable_agree(plan, monkeypatch, key):
-    for text in ("3", "False", "full", "persistent", "gpu", '{"cpu": "retain"}'):
+    for text in ("3", str(not key.default), "full", "persistent", "gpu", "lean", '{"cpu": "retain"}', '{"0": [1]}'):
         try:
             value = key.read(text, "")
             break
         except ValueError:
             continue
-    from_flag = kt_variables(plan("--use_kt", f"--{key.option}", text))
+    from_flag = kt_variables(plan("--use_kt", f"--{key.option}", *[text] * (key.default is not False)))
     assert from_flag == kt_variables(plan(kt_config={key.name: value}))
     assert set(from_flag) == {"ACCELERATE_USE_KT", key.variable}
     monkeypatch.setenv(key.variable, from_flag[key.variable])

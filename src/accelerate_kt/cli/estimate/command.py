@@ -6,11 +6,12 @@ import re
 import sys
 from typing import Any
 
-from accelerate_kt.cli.estimate.memory import DTYPES, MODES, Job
+from accelerate_kt.cli.estimate.memory import DTYPES, MODES, OPTIMS, Job
 from accelerate_kt.cli.estimate.plan import Machine, this_machine
 from accelerate_kt.cli.estimate.report import report
 from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
-from accelerate_kt.config.values import ACTIVATION_POLICY, Kind, whole_number
+from accelerate_kt.config.values import ACTIVATION_POLICY, EXPERTS_BY_LAYER, NUMBER, Kind, as_text, whole_number
+from accelerate_kt.moe.trainable import require_known
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.quantization.registry import QUANTIZERS
@@ -27,6 +28,7 @@ _SWITCHES = {
     "chunked_loss": "compute the loss in chunks, as TRL and `accelerate_kt.chunk_loss` do",
     "reference_model": "hold a second, frozen copy of the model, as DPO and GRPO do without LoRA",
     "kt_offload_dense": "keep the dense part on the host",
+    "frozen_dense": "with --mode full, train nothing but experts",
 }
 _UNITS = {"": 1e9, "g": 1e9, "gb": 1e9, "gib": 2**30, "t": 1e12, "tb": 1e12, "tib": 2**40, "mb": 1e6, "mib": 2**20}
 
@@ -51,6 +53,16 @@ def _count(text: str) -> int:
 
 def _retains(text: str) -> bool:
     return _checked(ACTIVATION_POLICY, text).get("cpu") == "retain"
+
+
+def _choice(text: str) -> str:
+    return as_text(_checked(EXPERTS_BY_LAYER, text))
+
+
+def _share(text: str) -> float:
+    if not 0 < (share := _checked(NUMBER, text)) <= 1:
+        raise argparse.ArgumentTypeError(f"it is {text!r}, but must be a fraction above 0 and at most 1")
+    return share
 
 
 def _parse(arguments: list[str]) -> dict[str, Any]:
@@ -87,10 +99,20 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
         metavar="JSON",
         help="""as for the launcher, such as '{"cpu": "retain"}'""",
     )
+    parser.add_argument("--optim", type=str.lower, choices=OPTIMS, help="the script's optimizer (default: adamw)")
+    parser.add_argument("--kt_expert_optimizer", type=str.lower, choices=["exact", "lean"], help="(default: exact)")
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument("--kt_trainable_experts", type=_choice, metavar="JSON", help="as for the launcher")
+    chosen.add_argument("--trainable_share", type=_share, metavar="FRACTION", help="as for `busiest_experts`")
     options = vars(parser.parse_args(arguments))
-    if options.get("mode") == "full" and (format := options.get("kt_expert_weight_format")) in QUANTIZERS:
+    if options.get("kt_expert_optimizer") == "lean" and options.get("optim", Job.optim) != "adamw":
+        parser.error("--kt_expert_optimizer lean carries out AdamW. Leave --optim out")
+    trains_all = options.get("mode") == "full" and options.keys().isdisjoint(
+        {"kt_trainable_experts", "trainable_share"}
+    )
+    if trains_all and (format := options.get("kt_expert_weight_format")) in QUANTIZERS:
         parser.error(f"{format} experts cannot be trained. Use --mode lora, or leave the format out")
-    if options.get("mode") == "full" and "kt_expert_cache" in options:
+    if trains_all and "kt_expert_cache" in options:
         parser.error("--kt_expert_cache holds only frozen experts. Use --mode lora, or leave it out")
     if options.get("ranks", Job.ranks) % (machines := options.get("machines", Job.machines)):
         parser.error(f"--ranks counts all machines, so it must be a multiple of --machines, which is {machines}")
@@ -107,6 +129,8 @@ def main(arguments: list[str]) -> int:
         importlib.import_module("transformers")
         require(Feature.ESTIMATE)
         shape = shape_of(build(read_config(name)))
+        chosen = EXPERTS_BY_LAYER.read(options.get("kt_trainable_experts", {}))
+        require_known(chosen, {layer.number: layer.count for layer in shape.experts})
     except (ValueError, ImportError) as error:
         print(f"accelerate-kt estimate: {error}", file=sys.stderr)
         return 1

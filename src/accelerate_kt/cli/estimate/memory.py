@@ -1,13 +1,17 @@
 """The bytes that a job needs, modeled on how the experts, FSDP2 and loading allocate them."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from accelerate_kt.chunked_loss import CHUNK_TOKENS
 from accelerate_kt.cli.estimate.shape import Block, Experts, Shape
+from accelerate_kt.config.values import EXPERTS_BY_LAYER
+from accelerate_kt.kernels.adamw import BYTES_PER_WEIGHT
 from accelerate_kt.moe.ops.schedule import STREAMED_ROWS, STREAMED_WEIGHTS
 from accelerate_kt.moe.ops.streaming import IN_FLIGHT
 from accelerate_kt.moe.weights.prefetch import LOOKAHEAD
@@ -18,7 +22,7 @@ MODES = ("frozen", "lora", "full")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _FP32 = 4
-_GRADIENT_AND_MOMENTS = 3 * _FP32
+_BF16 = 2
 _LOSS = 3 * _FP32  # for each logit: its log-probability, and two gradients
 _GRADIENTS = 0.5  # that a layer's backward pass holds at once, as a share of the layer's activations
 _NORM_BACKWARD = 5 * _FP32  # for each value of a norm that is written in torch
@@ -29,6 +33,23 @@ _FRAGMENTATION = 1.5  # on the host, freed temporaries leave gaps between the ac
 _CUDA_ON_HOST, _CUDA_ON_GPU = 1e9, 1e9  # allowances for CUDA's libraries and context, not measured
 
 Parts = dict[str, float]
+_parsed_choice = functools.lru_cache(maxsize=1)(EXPERTS_BY_LAYER.read)
+
+
+class Optim(NamedTuple):
+    """What an optimizer needs beside an fp32 weight and its gradient."""
+
+    state: float  # bytes for each weight
+    copies: int  # in fp32, that its step on the CPU makes of one tensor at a time
+    is_batched: bool  # on a GPU, where its step then makes one copy of all tensors at once
+
+
+OPTIMS = {
+    "adamw": Optim(8, 2, True),
+    "adamw_8bit": Optim(2 + 8 / 256, 5, False),
+    "adafactor": Optim(0, 2, False),
+    "adagrad": Optim(4, 1, True),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,29 @@ class Job:
     reference_model: bool = False
     kt_expert_cache: str | None = None
     kt_offload_dense: bool = False
+    optim: str = "adamw"
+    kt_expert_optimizer: str = "exact"
+    kt_trainable_experts: str | None = None  # as JSON
+    trainable_share: float | None = None  # of each layer's experts, for a job whose choice is not known yet
+    frozen_dense: bool = False
+
+    @property
+    def trains_dense(self) -> bool:
+        return self.mode == "full" and not self.frozen_dense
+
+    @property
+    def is_lean(self) -> bool:
+        return self.mode == "full" and self.kt_expert_optimizer == "lean"
+
+    @property
+    def has_frozen_experts(self) -> bool:
+        return self.mode != "full" or self.kt_trainable_experts is not None or self.trainable_share is not None
+
+    def trained(self, layer: Experts) -> float:
+        """Return the fraction of a layer's experts that train, if any do."""
+        if self.kt_trainable_experts is not None:
+            return len(_parsed_choice(self.kt_trainable_experts).get(layer.number, ())) / layer.count
+        return math.ceil(round((self.trainable_share or 1) * layer.count, 6)) / layer.count
 
     @property
     def local_ranks(self) -> int:
@@ -119,9 +163,10 @@ def _streaming(shape: Shape, job: Job) -> tuple[float, float, float]:
     layer = max(shape.experts, key=lambda layer: layer.weights.count / layer.count)
     expert, storage = layer.weights.count / layer.count, job.expert_format(shape)
     group, trains = max(expert, min(STREAMED_WEIGHTS, layer.weights.count)), job.mode == "full"
-    transferred = group * (_FP32 if trains else bytes_per_weight(storage))
-    dequantizes = isinstance(storage, Format) and not trains
-    upcast = group * (job.value_bytes + trains * _FP32)
+    master = _BF16 if job.is_lean else _FP32
+    transferred = group * (master if trains else bytes_per_weight(storage))
+    dequantizes = isinstance(storage, Format) and job.has_frozen_experts
+    upcast = group * (job.value_bytes + trains * master)
     rows = min(job.tokens * layer.top_k, max(STREAMED_ROWS, job.tokens * job.ranks))
     # A group's inputs, outputs and their gradients, and the sums for all of this rank's tokens.
     activations = rows * (shape.hidden_size + layer.gate_up_size) * (2 * job.value_bytes + _FP32)
@@ -132,18 +177,26 @@ def _streaming(shape: Shape, job: Job) -> tuple[float, float, float]:
 
 
 def _experts_on_machine(shape: Shape, job: Job) -> Parts:
-    weights = sum(_share(layer, job) * layer.weights.count for layer in shape.experts)
-    adapters = job.lora_rank * sum(_share(layer, job) * layer.weights.lora for layer in shape.experts)
-    trainable = {"frozen": 0, "lora": adapters, "full": weights}[job.mode]
-    frozen = weights * ((job.mode != "full") + job.reference_model)
+    trainable = frozen = frozen_adapters = largest = 0.0
+    for layer in shape.experts:
+        share, trained = _share(layer, job), job.trained(layer)
+        weights, adapters = share * layer.weights.count, share * job.lora_rank * layer.weights.lora
+        trainable += trained * {"frozen": 0, "lora": adapters, "full": weights}[job.mode]
+        # Beside chosen experts, the whole stack stays.
+        frozen += weights * ((job.mode != "full" or trained < 1) + job.reference_model)
+        frozen_adapters += adapters * (job.mode == "lora" and trained < 1)
+        largest = max(largest, (job.mode == "full") * share * trained * layer.weights.largest)
     if job.kt_expert_cache:  # the page cache must hold the layer that runs, and those that are being read
         frozen = min(frozen, (1 + LOOKAHEAD) * max(_share(layer, job) * layer.weights.count for layer in shape.experts))
-    largest = max(_share(layer, job) * layer.weights.largest for layer in shape.experts)
+    master, optim = _BF16 if job.is_lean else _FP32, OPTIMS[job.optim]
+    if job.is_lean:  # accumulating takes one more gradient of a layer
+        training = trainable * (BYTES_PER_WEIGHT - _BF16) + 1.5 * largest * _BF16
+    else:
+        training = trainable * (_FP32 + optim.state) + optim.copies * largest * _FP32
     kept = [_kept_by_experts(layer, shape, job) for layer in shape.experts]
     return {
-        "Experts": frozen * bytes_per_weight(job.expert_format(shape)) + trainable * _FP32,
-        # AdamW's step on the CPU takes one tensor at a time, and makes two more of its size.
-        "Gradients and AdamW": trainable * _GRADIENT_AND_MOMENTS + (job.mode == "full") * 2 * largest * _FP32,
+        "Experts": frozen * bytes_per_weight(job.expert_format(shape)) + frozen_adapters * _FP32 + trainable * master,
+        "Gradients and optimizer": training,
         "Activations": _FRAGMENTATION * (max(kept) if job.gradient_checkpointing and not job.retains else sum(kept)),
     }
 
@@ -164,14 +217,19 @@ def _kept_by_experts(layer: Experts, shape: Shape, job: Job) -> float:
 
 def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> tuple[Parts, Parts]:
     """Return what one rank's dense part takes where it computes, at its peak, and what it has offloaded to the host."""
-    trainable = {"frozen": job.lora_rank * shape.dense.lora, "lora": 0, "full": shape.dense.count}[job.mode]
-    frozen = shape.dense.count * ((job.mode != "full") + job.reference_model)
+    trainable = {"frozen": job.lora_rank * shape.dense.lora, "lora": 0, "full": job.trains_dense * shape.dense.count}[
+        job.mode
+    ]
+    frozen = shape.dense.count * ((not job.trains_dense) + job.reference_model)
     offloads = has_gpu and job.kt_offload_dense
-    # On a GPU, AdamW's step takes all tensors at once, and makes one more of each.
-    step = trainable if has_gpu and not offloads else 2 * min(trainable, shape.dense.largest)
+    optim, largest = OPTIMS[job.optim], min(trainable, shape.dense.largest)
+    if optim.is_batched:
+        step = (trainable if has_gpu and not offloads else optim.copies * largest) / job.ranks
+    else:  # on several ranks, a tensor and its gradient are gathered
+        step = (optim.copies + 2 * (job.ranks > 1)) * largest
     shards = {
         "Other weights": (frozen * job.value_bytes + trainable * _FP32) / job.ranks,
-        "Gradients and AdamW": (trainable * _GRADIENT_AND_MOMENTS + step * _FP32) / job.ranks,
+        "Gradients and optimizer": trainable * (_FP32 + optim.state) / job.ranks + step * _FP32,
     }
     offloaded: Parts = {}
     if offloads:
@@ -193,13 +251,13 @@ def _phases(shape: Shape, job: Job, has_gpu: bool) -> Iterator[Parts]:
         saved = 0 if has_gpu and job.offload_activations else slack * len(kept) * row
     else:  # nothing is saved before the first weight that trains
         first = next(index for index, block in enumerate(shape.blocks) if block.experts)
-        saved = sum(kept[first + 1 :] if job.mode == "lora" else kept)
+        saved = sum(kept[first + 1 :] if job.mode == "lora" or job.frozen_dense else kept)
     offloads, table = has_gpu and job.kt_offload_dense, shape.vocab_size * shape.hidden_size
     others = max(shape.dense.count - sum(block.weights for block in shape.blocks) - 2 * table, 0)  # a vision tower, say
 
     def holding(gathered: float, activations: float) -> Parts:
         """Count whole weights only where FSDP2 gathers them, and with their gradients if they train."""
-        weights = (offloads or job.ranks > 1) * (others + gathered) * job.value_bytes * (1 + (job.mode == "full"))
+        weights = (offloads or job.ranks > 1) * (others + gathered) * job.value_bytes * (1 + job.trains_dense)
         return {"Other weights": weights, "Activations": activations}
 
     if offloads:  # `prepare` shards the head on the GPU, while the embedding is still there
@@ -229,6 +287,6 @@ def _kept_by_block(block: Block, job: Job) -> float:
     """Return the bytes for each token that one layer's dense part saves for the backward pass."""
     # Norms compute in fp32, and so do PEFT's adapters.
     kept = block.outputs * job.value_bytes + block.normed * _FP32
-    if job.mode == "full":
+    if job.trains_dense:
         return kept + (block.inputs + block.normed) * job.value_bytes
     return kept + (job.mode == "frozen") * block.adapted * _FP32

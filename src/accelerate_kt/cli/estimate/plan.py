@@ -69,8 +69,10 @@ def fastest(shape: Shape, job: Job, machine: Machine, fixed: Collection[str] = (
         "chunked_loss": off_or_on,
     }
     choices |= {name: [getattr(job, name)] for name in choices if name in fixed}
-    if job.mode == "full":
+    if not job.has_frozen_experts:
         storages = storages[:1]
+    if job.mode == "full" and job.optim == "adamw" and "kt_expert_optimizer" not in fixed:
+        choices = {"kt_expert_optimizer": ["exact", "lean"]} | choices  # it changes the results, if little
     for (cache, format), *values in itertools.product(storages, *choices.values()):
         changes = dict(zip(choices, values, strict=True))
         other = dataclasses.replace(job, kt_expert_cache=cache, kt_expert_weight_format=format, **changes)
@@ -96,6 +98,8 @@ def launch_command(job: Job) -> str:
         "kt_expert_cache": job.kt_expert_cache,
         "kt_offload_dense": job.kt_offload_dense,
         "kt_activation_policy": job.retains and RETAIN,
+        "kt_expert_optimizer": job.is_lean and "lean",
+        "kt_trainable_experts": job.kt_trainable_experts or (job.trainable_share and "JSON"),
     }
     return f"accelerate launch --use_kt {as_flags(flags)} train.py"
 
@@ -112,5 +116,6 @@ def script_settings(job: Job) -> list[str]:
         "activation_checkpointing=True": job.gradient_checkpointing,
         'activation_checkpointing_kwargs={"offload": True}': job.offload_activations,
         "accelerate_kt.chunk_loss(model)": job.chunked_loss,
+        f'optim="{job.optim}"': job.optim != "adamw",
     }
     return [text for text, applies in settings.items() if applies]

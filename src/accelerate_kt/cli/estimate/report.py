@@ -10,7 +10,7 @@ from accelerate_kt.cli.estimate.shape import Shape
 from accelerate_kt.quantization.registry import format_name
 
 _COLUMNS = ("Host", "Each GPU", "Host, no GPU")
-_PARTS = ("Experts", "Other weights", "Gradients and AdamW", "Activations", "Streaming", "Python and libraries")
+_PARTS = ("Experts", "Other weights", "Gradients and optimizer", "Activations", "Streaming", "Python and libraries")
 _UNCOUNTED = (
     "This model has recurrent layers or eager attention. Without fused kernels for them, activations can be many "
     "times larger than shown. Gradient checkpointing limits that to one layer."
@@ -38,7 +38,7 @@ def report(name: str, shape: Shape, job: Job, machine: Machine, fixed: Collectio
 
 def _plan(shape: Shape, job: Job, machine: Machine, fixed: Collection[str]) -> str:
     if (best := fastest(shape, job, machine, fixed)) is None:
-        return "No settings make this job fit. Use fewer tokens in one pass, LoRA, or more memory."
+        return "No settings make this job fit. Use fewer tokens in one pass, LoRA, chosen experts, or more memory."
     needs = estimate(shape, best, bool(machine.gpus))
     places = {"on the host": needs.host_needed, "on each GPU": needs.gpu_needed, "on a fast disk": needs.disk}
     lines = [
@@ -81,9 +81,10 @@ def _alternatives_table(shape: Shape, job: Job, machine: Machine) -> str:
             [None, "int8", "nl4", job.kt_expert_weight_format] if dtype == job.dtype else [job.kt_expert_weight_format]
         )
         others = [dataclasses.replace(base, kt_expert_weight_format=name) for name in formats]
-        by_name = (
-            {"fp32": base} if mode == "full" else {format_name(other.expert_format(shape)): other for other in others}
-        )
+        by_name = {format_name(other.expert_format(shape)): other for other in others}
+        if not base.has_frozen_experts:
+            optimizers = {"fp32": "exact"} | ({"lean": "lean"} if job.optim == "adamw" else {})
+            by_name = {name: dataclasses.replace(base, kt_expert_optimizer=each) for name, each in optimizers.items()}
         for name, other in by_name.items():
             with_gpu, without_gpu = estimate(shape, other, has_gpu=True), estimate(shape, other, has_gpu=False)
             shortfall = machine.shortfall(other, with_gpu if machine.gpus else without_gpu)

@@ -11,6 +11,7 @@ from torch import nn
 from accelerate_kt.loading.hub import MODELOPT_CONFIG, config_file, config_in, meta_models
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.find import find_layers
+from accelerate_kt.moe.trainable import numbered
 from accelerate_kt.quantization.base import Format
 from accelerate_kt.quantization.registry import formats_of, needs_decompressing, quantization_of
 
@@ -37,6 +38,7 @@ class Experts:
     top_k: int
     weights: Weights
     gate_up_size: int  # of one expert. That projection's output is saved for the backward pass.
+    number: int  # as in `kt_trainable_experts`
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ def _block(
 ) -> Block:
     modules, linears, width = set(block.modules()), _linears(block, hosted), config.hidden_size
     own = [layer for layer in layers if layer.module in modules]
+    numbers = {layer: number for number, layer in numbered(list(layers)).items()}
     return Block(
         weights=sum(parameter.numel() for parameter in block.parameters() if parameter not in hosted),
         # A projection back to the model's width only feeds a sum. What comes before it is as wide as its input.
@@ -142,7 +145,7 @@ def _block(
         inputs=2 * width + sum(linear.in_features for linear in linears if linear.in_features != width),
         adapted=sum(linear.in_features for linear in linears),
         normed=sum(_normed(block, config)),
-        experts=_experts(own, block, config) if own else None,
+        experts=_experts(own, block, config, numbers[own[0]]) if own else None,
     )
 
 
@@ -157,7 +160,7 @@ def _normed(block: nn.Module, config: "PreTrainedConfig") -> Iterable[int]:
             yield getattr(projection, "out_features", width)
 
 
-def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: "PreTrainedConfig") -> Experts:
+def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: "PreTrainedConfig", number: int) -> Experts:
     count = sum(layer.num_experts for layer in layers)
     slots = [slot for layer in layers for slot in layer.slots()]
     sizes = [slot.parameter.numel() for slot in slots]
@@ -169,6 +172,7 @@ def _experts(layers: Sequence[ExpertLayer], block: nn.Module, config: "PreTraine
         weights=Weights(sum(sizes), max(sizes), sum(map(_lora_size, matrices))),
         gate_up_size=sum(slot.parameter.numel() for slot in matrices if "down" not in slot.name)
         // (count * config.hidden_size),
+        number=number,
     )
 
 

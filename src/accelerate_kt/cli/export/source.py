@@ -1,14 +1,20 @@
 """Finding the weights to export in an adapter's or a checkpoint's folder."""
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from accelerate_kt.checkpoint import commit, manifest
 from accelerate_kt.cli.export.files import mapped_tensors, read_json, tensors_in
 from accelerate_kt.kt_kernel import fused_lora
-from accelerate_kt.loading.files import Tensors
+from accelerate_kt.loading.files import StoredTensor, Tensors
+from accelerate_kt.moe.layers.split import Selection
 from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.module_names import printed_name
 from accelerate_kt.utils.weight_files import ADAPTER_FILES, ADAPTER_WEIGHTS, PICKLED, SAFE, TRAINED, fsdp_files
@@ -30,6 +36,7 @@ class Source:
     base: str | None
     left_out: dict[str, int]  # digests of the base's weights
     is_as_stored: bool  # in the layout of the base's files, and not of the model
+    chosen: dict[str, Selection]  # for the `tensors` that hold only some experts, and the base the others
 
 
 def open_source(path: Path, adapter_name: str | None) -> Source:
@@ -51,22 +58,59 @@ def open_source(path: Path, adapter_name: str | None) -> Source:
     described, *others = (contents["models"] if contents else []) or [manifest.ModelEntry()]
     if others:
         announce(f"{folder} holds {len(others) + 1} models. Exporting the one that was prepared first.")
-    tensors, adapter = _tensors_and_config(folder, contents, described.get("adapters") or {}, adapter_name)
+    state, left_out, chosen = _joined_state(folder, contents, described)
+    tensors, adapter = _tensors_and_config(folder, contents, state, described.get("adapters") or {}, adapter_name)
     base = described.get("base") or (adapter or {}).get("base_model_name_or_path") or None
     # `save_pretrained` undoes Transformers' conversions, but not for a checkpoint that one process is to resume.
     is_model = all(path.name in (SAFE.single, SAFE.index_file) for path in _present(folder, contents, _STATE_FILES))
     is_resumable = contents is not None and contents["ranks"] == 1
     is_as_stored = is_model and not (is_resumable or adapter) and (folder / "config.json").exists()
     tensors = _without_quantized(tensors) if adapter else tensors
-    return Source(folder, tensors, adapter, base, described.get("left_out", {}), is_as_stored)
+    return Source(folder, tensors, adapter, base, left_out, is_as_stored, chosen)
+
+
+def _joined_state(
+    folder: Path, contents: manifest.Manifest | None, described: manifest.ModelEntry
+) -> tuple[Tensors, dict[str, int], dict[str, Selection]]:
+    """Return a checkpoint's tensors and the digests of what it leaves out, both under the stock model's names.
+
+    Chosen experts are joined with their frozen rest. Where that is left out, the third result says which they are.
+    """
+    fused_lora.require_exportable(folder)
+    state = {} if (folder / fused_lora.FUSED).exists() else _state_in(folder, contents)
+    left_out, chosen = dict(described.get("left_out", {})), {}
+    for name, entry in described.get("chosen_experts", {}).items():
+        selection = Selection(entry["experts"], entry["num_experts"], entry["in_columns"])
+        left_out.pop(name, None)
+        if entry["frozen"] in left_out:
+            left_out[name] = left_out.pop(entry["frozen"])
+        if (frozen := state.pop(entry["frozen"], None)) and name in state:
+            state[name] = joined(selection, frozen.read, state[name])
+        elif name in state:
+            chosen[name] = selection
+    return state, left_out, chosen
+
+
+def joined(selection: Selection, read_frozen: Callable[[], Tensor], part: StoredTensor) -> StoredTensor:
+    """Return the stack that `read_frozen` gives, with the selected experts taken from `part`."""
+
+    def read() -> Tensor:
+        frozen = read_frozen()
+        whole = frozen.to(torch.promote_types(frozen.dtype, part.dtype), copy=True)
+        return selection.put(whole, part.read().to(whole.dtype))
+
+    return StoredTensor(selection.whole_shape(part.shape), part.dtype, functools.partial(_recently_read, read))
+
+
+@functools.lru_cache(maxsize=2)  # a stack is read once for each of its experts' tensors in the base
+def _recently_read(read: Callable[[], Tensor]) -> Tensor:
+    return read()
 
 
 def _tensors_and_config(
-    folder: Path, contents: manifest.Manifest | None, recorded: dict[str, Any], wanted: str | None
+    folder: Path, contents: manifest.Manifest | None, state: Tensors, recorded: dict[str, Any], wanted: str | None
 ) -> tuple[Tensors, dict[str, Any] | None]:
     """Return the folder's tensors, and PEFT's configuration if they are an adapter's."""
-    fused_lora.require_exportable(folder)
-    state = {} if (folder / fused_lora.FUSED).exists() else _state_in(folder, contents)
     has_lora = any(".lora_" in key or key.startswith(PEFT_PREFIX) for key in state)
     # PEFT keeps the adapter `default` in the folder itself, and each other one in a folder of its name.
     adapter_folders = {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))}

@@ -1,5 +1,6 @@
 """Matching the source's tensors to the base, to find what training changed."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from accelerate_kt.cli.export.base import Base, fit_base, meta_model_for, misfits_in
 from accelerate_kt.cli.export.files import MERGE_IN_PEFT, OTHER_BASE, some_of
 from accelerate_kt.cli.export.lora import Lora, experts_by_layer, require_plain_lora, sites_of
-from accelerate_kt.cli.export.source import Source
+from accelerate_kt.cli.export.source import Source, joined
 from accelerate_kt.kt_kernel import fused_lora
 from accelerate_kt.loading.files import Tensors
 from accelerate_kt.loading.layout import Layout
@@ -40,6 +41,7 @@ def read_update(source: Source, base: Base) -> Update:
     if source.adapter is not None:
         require_plain_lora(source.adapter)
     shapes = {key: stored.shape for key, stored in source.tensors.items()}
+    shapes |= {key: selection.whole_shape(shapes[key]) for key, selection in source.chosen.items()}
     model = meta_model_for(base, shapes, source.is_as_stored)
     if (misfits := misfits_in(model, shapes)) and (fitted := fit_base(base, source, misfits)) is not base:
         base, model = fitted, meta_model_for(fitted, shapes, source.is_as_stored)
@@ -48,6 +50,8 @@ def read_update(source: Source, base: Base) -> Update:
     if source.adapter is not None:
         _take_adapter(update, rest, source.adapter)
     for key, stored in rest.items():
+        if key in source.chosen:
+            stored = joined(source.chosen[key], functools.partial(update.layout.read, plain_name(key)), stored)
         update.weights[plain_name(key)] = stored
     for name, stored in (*update.weights.items(), *update.copies.items()):
         _require_fit(update, name, stored.shape)

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "adamw.h"
 #include "amx.h"
 #include "registers.h"
 #include "swiglu.h"
@@ -142,8 +143,8 @@ void gemm(const Term *terms, int64_t term_count, const int64_t *experts, const i
   });
 }
 
-template <class T>
-void wgrad(Stack left, Stack right, const int64_t *experts, const int64_t *starts, int64_t groups, float *result,
+template <class T, class To>
+void wgrad(Stack left, Stack right, const int64_t *experts, const int64_t *starts, int64_t groups, To *result,
            Scratch *scratches, int64_t threads) {
   constexpr int64_t PAIR = 4 / sizeof(T), deepest = BLOCK_WORDS / WIDEST * PAIR;
   const int64_t width = block_width(WIDEST, right.columns, groups * ceil_div(left.columns, WIDEST), threads);
@@ -197,8 +198,10 @@ void grouped_gemm(int64_t is_bf16, const Term *terms, int64_t term_count, const 
 
 // `result[expert] = left[its rows].T @ right[its rows]`
 void grouped_wgrad(int64_t is_bf16, const Stack *left, const Stack *right, const int64_t *experts,
-                   const int64_t *starts, int64_t groups, float *result, Scratch *scratches, int64_t threads) {
-#define WGRAD(T) wgrad<T>(*left, *right, experts, starts, groups, result, scratches, threads)
+                   const int64_t *starts, int64_t groups, void *result, int64_t to_bf16, Scratch *scratches,
+                   int64_t threads) {
+#define WGRAD_TO(T, To) wgrad<T>(*left, *right, experts, starts, groups, (To *)result, scratches, threads)
+#define WGRAD(T) (to_bf16 ? WGRAD_TO(T, bf16) : WGRAD_TO(T, float))
   IN_TYPE(WGRAD);
 }
 
@@ -220,5 +223,15 @@ void swiglu_backward(int64_t is_bf16, const void *gate_up, const float *scales, 
   swiglu_rows_backward((const T *)gate_up, scales, (const T *)grad, (T *)grad_gate_up, grad_scales, rows, width, \
                        threads)
   IN_TYPE(BACKWARD);
+}
+
+void adamw_step(int64_t, bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_t *roots, bf16 *scales, int64_t experts,
+                int64_t size, int64_t seed, const Adam *adam, Scratch *, int64_t threads) {
+  adamw(weights, grads, ratios, roots, scales, experts, size, seed, *adam, threads);
+}
+
+void add_stochastically(int64_t, bf16 *sums, const bf16 *terms, int64_t experts, int64_t size, int64_t seed, Scratch *,
+                        int64_t threads) {
+  add_bf16(sums, terms, experts, size, seed, threads);
 }
 }

@@ -31,6 +31,8 @@ inline Bits rounded(Floats values) {  // to the nearest bf16, which is left in t
 #ifdef __AVX512F__
 inline Words from_bytes(const void *p) { return (Words)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
 inline Words from_halves(const void *p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
+inline Floats square_root(Floats values) { return (Floats)_mm512_sqrt_ps((__m512)values); }
+inline Floats permuted(Floats values, Bits order) { return (Floats)_mm512_permutexvar_ps((__m512i)order, (__m512)values); }
 inline Floats from_fp16(const void *p) { return (Floats)_mm512_cvtph_ps(load<__m256i>(p)); }
 inline Words from_nibbles(const void *p) {
   __m512i both = _mm512_mask_set1_epi32(_mm512_set1_epi32(load<int>(p)), 0xff00, load<int>((const char *)p + 4));
@@ -44,6 +46,8 @@ inline void zip(Words a, Words b, Words &low, Words &high) {
 #else
 inline Words from_bytes(const void *p) { return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<long long>(p))); }
 inline Words from_halves(const void *p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
+inline Floats square_root(Floats values) { return (Floats)_mm256_sqrt_ps((__m256)values); }
+inline Floats permuted(Floats values, Bits order) { return (Floats)_mm256_permutevar8x32_ps((__m256)values, (__m256i)order); }
 inline Floats from_fp16(const void *p) { return (Floats)_mm256_cvtph_ps(load<__m128i>(p)); }
 inline Words from_nibbles(const void *p) { return (Words{} + load<int>(p)) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15; }
 inline void zip(Words a, Words b, Words &low, Words &high) {
@@ -61,4 +65,6 @@ inline void put(bf16 *to, Floats values) { store(to, _mm512_cvtneps_pbh((__m512)
 inline Floats add_product(Floats sum, Words a, Words b, bf16) {  // each word holds two neighbors in the sum
   return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
 }
+#else
+inline void put(bf16 *to, Floats values) { store(to, __builtin_convertvector(rounded(values) >> 16, Halves)); }
 #endif

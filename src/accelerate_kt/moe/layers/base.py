@@ -1,8 +1,10 @@
 """The base class of the two kinds of expert layer: grouped experts, and experts in a `ModuleList`."""
 
 import functools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
+from accelerate_kt.moe.layers.lean import accumulating_stochastically
+from accelerate_kt.moe.layers.split import Split
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.weights.lazy import LazyParameter
 from accelerate_kt.moe.weights.prefetch import Prefetcher
@@ -19,6 +23,7 @@ from accelerate_kt.patches.instances import LORA_MERGE
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
 from accelerate_kt.quantization.registry import StorageFormat, format_name
+from accelerate_kt.utils.record import update_record
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _TRIAL_WEIGHTS = 2**27  # enough groups for a streamer to use a buffer twice
@@ -53,6 +58,10 @@ class ExpertLayer(ABC):
         self.caches_activations = False  # under gradient checkpointing
         self.is_prepared = False  # whether `prepare` has seen it
         self.streamer: Streamer | None = None
+        self.is_lean = False  # `kt_expert_optimizer`
+        self.chosen: list[int] | None = None  # by `kt_trainable_experts`
+        self.splits: dict[Slot, Split] = {}  # of stacked parameters, by their chosen part
+        self._unchosen: list[Slot] = []
 
     @property
     def local_experts(self) -> range:
@@ -73,6 +82,36 @@ class ExpertLayer(ABC):
 
         Returns the outputs, the tokens' gradient and a bias's gradient, on the host.
         """
+
+    @abstractmethod
+    def watching_routing(self, watch: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+        """Inside a `with` block, show `watch` the experts [tokens, top_k] to which this rank's tokens are routed."""
+
+    @abstractmethod
+    def separate(self, experts: list[int]) -> list[Slot]:
+        """Give these experts their own parameters, if they share any that train. Returns the others' slots."""
+
+    def choose(self, experts: list[int]) -> None:
+        """Train only these experts from now on."""
+        self._unchosen, self.chosen = self.separate(experts), experts
+        self.freeze_unchosen()
+
+    def freeze_unchosen(self) -> None:
+        """Freeze the experts that were not chosen. PEFT unfreezes an adapter whenever it enables that again."""
+        for slot in self._unchosen:
+            if slot.parameter.requires_grad:
+                slot.parameter.requires_grad_(False)
+
+    def make_lean(self) -> None:
+        """Under `kt_expert_optimizer: lean`, hold the matrices that train in bf16, and mark them for that optimizer."""
+        for slot in self.matrix_slots() if self.is_lean else ():
+            if slot.parameter.requires_grad:
+                if slot.parameter.dtype != torch.bfloat16:
+                    slot.parameter.data, slot.parameter.grad = slot.parameter.data.bfloat16(), None
+                self._mark_lean(slot)
+
+    def _mark_lean(self, slot: Slot) -> None:
+        update_record(slot.parameter, rounding_key=zlib.crc32(f"{self.name} {slot.expert} {slot.name}".encode()))
 
     def matrix_slots(self) -> list[Slot]:
         """Return the slots of the experts' weight matrices, without biases and adapters."""
@@ -114,6 +153,9 @@ class ExpertLayer(ABC):
             if held := quantized_storage(weight):
                 raise self.untrainable_error(held.matrices.format)
             upcast(slot.parameter)
+            if self.is_lean and not slot.is_adapter and weight.dtype == torch.bfloat16:
+                self._mark_lean(slot)  # it may have been unfrozen or replaced since `prepare`
+                return accumulating_stochastically(slot.parameter)
         return getattr(slot.module, slot.name)
 
     def untrainable_error(self, storage: StorageFormat) -> ValueError:
@@ -121,7 +163,7 @@ class ExpertLayer(ABC):
         return ValueError(
             f"The experts in `{self.name}` are stored as {format_name(storage)}, which cannot be trained, but they "
             "have `requires_grad`. Train adapters on them with PEFT, or freeze them with `requires_grad_(False)`. For "
-            "full fine-tuning, set `kt_expert_weight_format` to bf16."
+            "full fine-tuning, set `kt_expert_weight_format` to bf16, or choose some in `kt_trainable_experts`."
         )
 
     def _trial_size(self, weights: int) -> int:

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from accelerate_kt.kernels.precision import precision_of, without_autocast
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
 from accelerate_kt.moe.layers.lora import GroupedLora
-from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hooks
+from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hooks, substituted
 from accelerate_kt.moe.layers.probe import DOWN, Formula, RoutedForward, infer_formula, run_with_post_norm
+from accelerate_kt.moe.layers.split import FROZEN, FrozenExperts, Selection, Split, split_off
 from accelerate_kt.moe.ops.autograd import Options, require_untraced, run_experts
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.recompute import ActivationCache
@@ -42,20 +45,66 @@ class GroupedExperts(ExpertLayer):
         )
         self._lora = GroupedLora(self, lora_wrappers)
         self._signature = inspect.signature(self.interface())
-        self._cache = ActivationCache()
+        self._caches = ActivationCache(), ActivationCache()  # the second for chosen experts
 
     def find_formula(self) -> Formula:
         """Work out what the module's present `forward` computes, or raise if the engine cannot do the same."""
-        return infer_formula(self.name, self.module, self._up)
+        with substituted({slot: self._whole(slot).parameter for slot in self._weights}):
+            return infer_formula(self.name, self.module, self._up)
 
     def interface(self) -> RoutedForward:
         """Return a function whose parameters have the names by which the experts may be called."""
         return self.module.forward
 
     def slots(self) -> list[Slot]:
-        return self._weights + self._lora.slots()
+        return [*self._weights, *self._lora.slots(), *(split.frozen for split in self.splits.values())]
+
+    def _whole(self, slot: Slot) -> Slot:
+        return self.splits[slot].frozen if slot in self.splits else slot
+
+    def separate(self, experts: list[int]) -> list[Slot]:
+        if not experts:
+            return self.slots()
+        selection, adapters = Selection(experts, self.num_experts), self._lora.factors()
+        if len(experts) < self.num_experts and any(slot.parameter.requires_grad for slot in self._weights):
+            if adapters:
+                raise self._both_error()
+            holder = FrozenExperts.under(self.module, FROZEN)
+            splits = [Split(slot, Slot(holder, slot.name), selection) for slot in self._weights]
+        elif len(experts) < self.num_experts:
+            splits = [
+                Split(slot, self._frozen_factor(name, adapter), selection._replace(in_columns=name.endswith("B")))
+                for name, adapter, slot in adapters
+                if any(other.parameter.requires_grad for _, same, other in adapters if same == adapter)
+            ]
+        else:
+            splits = []
+        for split in splits:
+            if split.chosen not in self.splits:
+                split_off(split)
+                self.splits[split.chosen] = split
+                keep_on_host([split.frozen])
+        return [split.frozen for split in self.splits.values()]
+
+    def _frozen_factor(self, name: str, adapter: str) -> Slot:
+        return Slot(FrozenExperts.under(FrozenExperts.under(self.module, FROZEN), name), adapter, is_adapter=True)
+
+    def _both_error(self) -> ValueError:
+        return ValueError(
+            f"`kt_trainable_experts` trains the chosen experts of `{self.name}` in full or with LoRA, but they have "
+            "both weights that train and an adapter. Freeze the weights before `prepare`, or leave the adapter out."
+        )
+
+    def watching_routing(self, watch: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+        def before_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            topk_ids = self._signature.bind(*args, **kwargs).args[1]
+            watch(topk_ids.reshape(-1, topk_ids.shape[-1]))
+
+        return self.module.register_forward_pre_hook(before_call, with_kwargs=True)
 
     def take_over(self, lora_wrappers: list[nn.Module]) -> None:
+        if lora_wrappers and self._weights[0] in self.splits:
+            raise self._both_error()
         if GROUPED_CALL.name not in vars(self.module):
             GROUPED_CALL.install(self.module, guard := _ForwardGuard(self))
             GROUPED_FORWARD.install(self.module, guard.run)
@@ -63,7 +112,7 @@ class GroupedExperts(ExpertLayer):
         self._lora.take_over()
 
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
-        stacks = [local_weights(getattr(self.module, name).detach()) for name in (self._up, DOWN)]
+        stacks = [local_weights(self._whole(Slot(self.module, name)).parameter.detach()) for name in (self._up, DOWN)]
         up, down = (self.formula.projection(stack, None) for stack in stacks)
         experts = self._trial_size(sum(stack.shape[1:].numel() for stack in stacks))
         topk_ids = torch.arange(experts, device="cpu").expand(tokens, -1)
@@ -85,7 +134,8 @@ class GroupedExperts(ExpertLayer):
                 "Apply any further argument outside the experts."
             )
         tokens, topk_ids, topk_weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in call.args)
-        return run_with_post_norm(self.module, self._run, tokens, topk_ids, topk_weights).reshape(call.args[0].shape)
+        result = run_with_post_norm(self.module, self.num_experts, self._run, tokens, topk_ids, topk_weights)
+        return result.reshape(call.args[0].shape)
 
     def _run(self, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         require_untraced()  # before the indices are read
@@ -96,36 +146,60 @@ class GroupedExperts(ExpertLayer):
                 "each token."
             )
         inputs, scales = tokens.to(precision_of(tokens)).to(self.token_device), topk_weights.to(self.token_device)
-        topk_ids, exchange, dispatcher = topk_ids.cpu().long(), None, None
+        self.freeze_unchosen()
+        topk_ids = topk_ids.cpu().long()
         needs_grad = torch.is_grad_enabled() and (inputs.requires_grad or scales.requires_grad or self.trains())
         error = self.formula.routing.error_for(self.name, self.num_experts, topk_ids, scales)
-        if self.ranks is not None:
-            exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
-            dispatcher = TokenDispatcher(exchange, topk_ids, self.num_experts, inputs.device, needs_grad, error)
-        elif error:
+        if error and self.ranks is None:
             raise ValueError(error)
-        elif needs_grad:  # these are saved, and the caller may overwrite its own, as in `h += experts(h)`
+        if (
+            needs_grad and self.ranks is None
+        ):  # these are saved, and the caller may overwrite its own: `h += experts(h)`
             inputs = inputs.clone() if inputs is tokens else inputs
             scales = scales.clone() if scales is topk_weights else scales
-        dropout = self._lora.dropout_on(self._up), self._lora.dropout_on(DOWN)
-        options = Options(self.streamer, self._cache if self.caches_activations else None, dispatcher, dropout)
         # A step of generation reads a few experts, and must not wait for a disk that is busy with all the others.
         uses_most = topk_ids.numel() >= 2 * self.num_experts
         if uses_most:
             self.prefetcher.before_forward()
+
+        def run(holder: nn.Module, ids: Tensor, cache: ActivationCache) -> Tensor:
+            """Run the stacks that `holder` has."""
+            exchange = dispatcher = None
+            if self.ranks is not None:
+                exchange = Exchange(self.ranks, self.name, tokens_on_device=self.streamer is not None)
+                dispatcher = TokenDispatcher(
+                    exchange, ids, len(getattr(holder, DOWN)), inputs.device, needs_grad, error
+                )
+            dropout = self._lora.dropout_on(self._up), self._lora.dropout_on(DOWN)
+            trained = self._lora.trained_experts()
+            options = Options(self.streamer, cache if self.caches_activations else None, dispatcher, dropout, trained)
+            up, down = self._projection(holder, self._up, exchange), self._projection(holder, DOWN, exchange)
+            return run_experts(inputs, ids, scales, up, self.formula.activation_of(self.module), down, options)
+
         with without_autocast(inputs):
-            up, down = self._projection(self._up, exchange), self._projection(DOWN, exchange)
-            result = run_experts(inputs, topk_ids, scales, up, self.formula.activation_of(self.module), down, options)
+            if split := self.splits.get(self._weights[0]):
+                rows = _rows_in(split.selection.experts, topk_ids)
+                result = run(split.frozen.module, topk_ids.where(rows < 0, -1), self._caches[0])
+                result = result + run(self.module, rows, self._caches[1])
+            else:
+                result = run(self.module, topk_ids, self._caches[0])
         if uses_most:
             self.prefetcher.before_backward_of(result)
         return result.to(tokens.device).to(tokens.dtype)
 
-    def _projection(self, name: str, exchange: Exchange | None) -> Projection:
-        weight, bias = self.weight_for_pass(Slot(self.module, name)), getattr(self.module, f"{name}_bias", None)
+    def _projection(self, holder: nn.Module, name: str, exchange: Exchange | None) -> Projection:
+        weight, bias = self.weight_for_pass(Slot(holder, name)), getattr(holder, f"{name}_bias", None)
         if isinstance(weight, DTensor) != (exchange is not None):
             raise RuntimeError(f"`{self.name}.{name}` was replaced after `prepare`. Change the model before `prepare`.")
         projection = self.formula.projection(local_weights(weight), None if bias is None else local(bias))
         return self._lora.added_to(projection, name, self.formula.is_transposed, exchange)
+
+
+def _rows_in(experts: Sequence[int], topk_ids: Tensor) -> Tensor:
+    """Replace each index by its place in the sorted `experts`, or by -1 if it is not among them."""
+    known = torch.tensor(experts, device="cpu")
+    rows = torch.searchsorted(known, topk_ids.contiguous()).clamp_(max=len(known) - 1)
+    return rows.where(known[rows] == topk_ids, -1)
 
 
 class _ReachedEngine(BaseException):

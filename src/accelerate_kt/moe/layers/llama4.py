@@ -1,6 +1,8 @@
 """Llama 4's experts, whose router scales a token before its expert sees it, and not the expert's output."""
 
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,6 +52,10 @@ class Llama4Experts(GroupedExperts):
 
     def interface(self) -> RoutedForward:
         return self._run
+
+    def watching_routing(self, watch: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+        block: Any = self._block  # whose own code, before `take_over`, gives its experts no indices
+        return block.router.register_forward_hook(lambda _, args, output: watch(output[0].topk(block.top_k).indices))
 
     def take_over(self, lora_wrappers: list[nn.Module]) -> None:
         super().take_over(lora_wrappers)

@@ -4,11 +4,12 @@ PEFT stores all E experts' factors in two matrices, A [E * r, in] and B [out, r 
 `A.view(E, r, in)[e]` and `B.view(out, r, E)[:, :, e]`. Each adapter is checked once against PEFT's own forward pass.
 """
 
+import bisect
 import copy
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -49,11 +50,23 @@ class GroupedLora:
 
     def slots(self) -> list[Slot]:
         """Return the slots of every adapter's two factors."""
+        return [slot for _, _, slot in self.factors()]
+
+    def factors(self) -> list[tuple[str, str, Slot]]:
+        """Return each factor's name, such as `down_proj_A`, its adapter's name, and its slot."""
         return [
-            Slot(factor, "weight", is_adapter=True)
+            (f"{wrapper.parameter_name}_{letter}", adapter, _slot_of(factor))
             for wrapper in self._wrappers
-            for factor in (*wrapper.lora_A.values(), *wrapper.lora_B.values())
+            for letter, factors in (("A", wrapper.lora_A), ("B", wrapper.lora_B))
+            for adapter, factor in factors.items()
         ]
+
+    def trained_experts(self) -> frozenset[int] | None:
+        """Return the chosen experts, counted from this rank's first, or None if the others need gradients too."""
+        layer = self._layer
+        if not (self._wrappers and layer.splits and layer.chosen):
+            return None
+        return frozenset(expert - layer.local_experts.start for expert in layer.chosen)
 
     def take_over(self) -> None:
         """Make the wrappers hand their active factors to the engine. Safe to repeat."""
@@ -111,20 +124,44 @@ class GroupedLora:
 
     def _factors(self, wrapper: "ParamWrapper", adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
         """Return this rank's factors, [experts, m, rank] and [experts, rank, n], for a weight [experts, m, n]."""
-        a, b = _weight_of(wrapper.lora_A[adapter]), _weight_of(wrapper.lora_B[adapter])
-        num_experts = self._layer.num_experts
-        rank = len(a) // num_experts
+        layer, factors = self._layer, (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
+        parts = [layer.local_experts] if exchange is None else exchange.ranks.parts(layer.num_experts)
+        splits = [layer.splits[slot] for slot in map(_slot_of, factors) if slot in layer.splits]
+        if splits:
+            chosen, own = splits[0].selection.experts, layer.local_experts
+            rows = [range(bisect.bisect_left(chosen, p.start), bisect.bisect_left(chosen, p.stop)) for p in parts]
+            places = torch.tensor([e - own.start for e in chosen if e in own], dtype=torch.long, device="cpu")
+            frozen = self._own([split.frozen.parameter for split in splits], adapter, parts, exchange)
+            trained = self._own([*map(_weight_of, factors)], adapter, rows, exchange)
+            a, b = (rest.to(part.dtype).index_copy(0, places, part) for rest, part in zip(frozen, trained, strict=True))
+        else:
+            a, b = self._own([*map(_weight_of, factors)], adapter, parts, exchange)
+        b = b * wrapper.scaling[adapter]
+        return (b, a) if wrapper._did_swap_in_out_features else (a.mT, b.mT)
+
+    def _own(
+        self, factors: Sequence[Tensor], adapter: str, parts: list[range], exchange: Exchange | None
+    ) -> tuple[Tensor, Tensor]:
+        """Take this rank's experts from PEFT's A and B, as [experts, rank, in] and [experts, out, rank].
+
+        `parts` has each rank's experts, out of those that the factors hold.
+        """
+        (a, b), count = factors, parts[-1].stop
+        rank = len(a) // count
         if exchange is None:
-            b = _by_expert(b, num_experts).mT
+            b = _by_expert(b, count).mT
         elif isinstance(a, DTensor) and isinstance(b, DTensor):
-            a, b = _fetch_rows_of_a(a, num_experts, exchange), _fetch_columns_of_b(b, num_experts, exchange)
+            a, b = _fetch_rows_of_a(a, parts, exchange), _fetch_columns_of_b(b, parts, exchange)
         else:
             raise RuntimeError(
                 f"Adapter `{adapter}` was added to `{self._layer.name}` after its experts were split between ranks. "
                 "Add every adapter before `prepare`."
             )
-        a, b = a.unflatten(0, (len(b), rank)), b * wrapper.scaling[adapter]
-        return (b, a) if wrapper._did_swap_in_out_features else (a.mT, b.mT)
+        return a.unflatten(0, (len(b), rank)), b
+
+
+def _slot_of(factor: nn.Module) -> Slot:
+    return Slot(factor, "weight", is_adapter=True)
 
 
 def _weight_of(factor: Any) -> Tensor:
@@ -150,22 +187,23 @@ class _Transposed(torch.autograd.Function):
         return _Transposed.apply(grad)
 
 
-def _fetch_rows_of_a(a: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+def _fetch_rows_of_a(a: DTensor, parts: list[range], exchange: Exchange) -> Tensor:
     """Collect the rows of A that belong to this rank's experts: [experts * rank, in]."""
-    ranks, rank = exchange.ranks, len(a) // num_experts
+    ranks, rank = exchange.ranks, len(a) // parts[-1].stop
     stored = ranks.parts(len(a))
-    needed = [range(experts.start * rank, experts.stop * rank) for experts in ranks.parts(num_experts)]
+    needed = [range(experts.start * rank, experts.stop * rank) for experts in parts]
     if stored == needed:
         return local(a)
     sent = [_overlap(stored[ranks.rank], rows) for rows in needed]
     return exchange.send(local(a), sent, [_overlap(rows, needed[ranks.rank]) for rows in stored])
 
 
-def _fetch_columns_of_b(b: DTensor, num_experts: int, exchange: Exchange) -> Tensor:
+def _fetch_columns_of_b(b: DTensor, parts: list[range], exchange: Exchange) -> Tensor:
     """Collect B for this rank's experts, [experts, out, rank]. Each rank stores some of its rows for all experts."""
-    ranks, rank = exchange.ranks, b.shape[1] // num_experts
+    ranks, num_experts = exchange.ranks, parts[-1].stop
+    rank = b.shape[1] // num_experts
     rows = [len(part) for part in ranks.parts(len(b))]
-    experts = [len(part) for part in ranks.parts(num_experts)]
+    experts = [len(part) for part in parts]
     by_expert = _by_expert(local(b), num_experts).reshape(-1, rank)
     received = [experts[ranks.rank] * count for count in rows]
     pieces = exchange.send(by_expert, [count * rows[ranks.rank] for count in experts], received).split(received)

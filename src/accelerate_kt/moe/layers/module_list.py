@@ -7,7 +7,8 @@ has left the enclosing module keeps serving until all have.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -80,6 +81,20 @@ class ModuleListExperts(ExpertLayer):
                 self.upcast_before_merging(part, [bases[base]])
         self._take_back()
 
+    def separate(self, experts: list[int]) -> list[Slot]:
+        return [slot for slot in self.slots() if slot.expert not in experts]
+
+    @contextmanager
+    def watching_routing(self, watch: Callable[[Tensor], None]) -> Iterator[None]:
+        def before_call(index: int, expert: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            watch(torch.full(([*args, *kwargs.values()][0].shape[:-1].numel(), 1), index, device="cpu"))
+
+        with ExitStack() as hooks:
+            for index, expert in enumerate(self.module.children()):
+                hook = functools.partial(before_call, index)
+                hooks.enter_context(expert.register_forward_pre_hook(hook, with_kwargs=True))
+            yield
+
     def _take_back(self) -> None:
         """Wrap whatever is now each expert's `forward`, since another library can replace it at any time."""
         if any(marker(part, "_hf_hook") for part in self._linears):
@@ -117,6 +132,7 @@ class ModuleListExperts(ExpertLayer):
     @torch.compiler.disable
     def _enter_block(self, block: nn.Module, args: tuple[object, ...]) -> None:
         self._take_back()
+        self.freeze_unchosen()
         # As for grouped experts, but the block's top-k is unknown.
         self._uses_most = any(isinstance(t, Tensor) and t.shape[:-1].numel() >= self.num_experts for t in args)
         if self._uses_most:

@@ -10,6 +10,7 @@ from accelerate.hooks import AlignDevicesHook, CpuOffload, ModelHook, Sequential
 from torch import Tensor, nn
 
 from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.moe.layers.lean import is_lean
 from accelerate_kt.patches.instances import HOST_APPLY
 from accelerate_kt.patching.checks import marker
 
@@ -59,9 +60,12 @@ def _single_hooks(hook: ModelHook) -> list[ModelHook]:
 
 def give_fp32_masters(slots: Iterable[Slot]) -> None:
     """Upcast trainable 16-bit parameters to fp32, since most optimizer steps would be rounded away in 16 bits."""
-    for module in {slot.module for slot in slots if slot.parameter.requires_grad and slot.parameter.itemsize < 4}:
-        frozen = [Slot(module, name) for name, p in module.named_parameters(recurse=False) if not p.requires_grad]
-        with hidden(frozen):
+
+    def needs_master(parameter: nn.Parameter) -> bool:
+        return parameter.requires_grad and parameter.itemsize < 4 and not is_lean(parameter)
+
+    for module in {slot.module for slot in slots if needs_master(slot.parameter)}:
+        with hidden(Slot(module, name) for name, p in module.named_parameters(recurse=False) if not needs_master(p)):
             nn.Module._apply(module, Tensor.float, recurse=False)
 
 

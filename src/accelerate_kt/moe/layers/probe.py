@@ -178,7 +178,7 @@ def up_name(module: nn.Module) -> str | None:
 
 
 def run_with_post_norm(
-    module: Any, run: RoutedForward, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor
+    module: Any, num_experts: int, run: RoutedForward, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor
 ) -> Tensor:
     """Compute the module's result [tokens, hidden] with `run`, adding the norm after each expert if it has one."""
     if not getattr(module, "has_post_expert_norm", False):
@@ -188,7 +188,7 @@ def run_with_post_norm(
     outputs = run(
         tokens.repeat_interleave(topk_ids.shape[1], dim=0), single, torch.ones_like(topk_weights).reshape(-1, 1)
     )
-    normed = module._apply_post_expert_norm(outputs, single.flatten().clamp(max=len(module.down_proj) - 1))
+    normed = module._apply_post_expert_norm(outputs, single.flatten().clamp(max=num_experts - 1))
     return (normed.view(*topk_ids.shape, tokens.shape[1]) * topk_weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
 
@@ -291,7 +291,7 @@ def _on_engine(module: Any, up: str, formula: Formula) -> tuple[Callable[..., Te
         formula.projection(getattr(module, key), getattr(module, f"{key}_bias", None)) for key in (up, DOWN)
     )
     run = functools.partial(run_experts, up=first, activation=formula.activation_of(module), down=second)
-    return functools.partial(run_with_post_norm, module, run), first.weight.shape[2]
+    return functools.partial(run_with_post_norm, module, len(module.down_proj), run), first.weight.shape[2]
 
 
 def _call_on(device: torch.device, weights: dict[Slot, Tensor], forward: RoutedForward, *args: Tensor) -> Tensor:

@@ -41,12 +41,13 @@ _SEED_STRIDE = 2**16  # more than a pass has masks. The CPU's generator reads on
 
 
 class Options(NamedTuple):
-    """The optional streamer, activation cache, token dispatcher and LoRA dropout of one pass."""
+    """The optional parts of one pass."""
 
     streamer: DeviceExecutor | None = None
     cache: ActivationCache | None = None
     dispatcher: TokenDispatcher | None = None  # under expert parallelism
     dropout: tuple[float, float] = (0, 0)  # the probability for each projection's adapters
+    trained: frozenset[int] | None = None  # the only experts whose parameters need gradients
 
 
 def run_experts(
@@ -95,7 +96,7 @@ class _Experts(torch.autograd.Function):
         topk_ids = own_ids if dispatcher is None else dispatcher.local_ids
         if dispatcher is not None:
             tokens, topk_weights = dispatcher.dispatch(tokens), dispatcher.dispatch(topk_weights)
-        ctx.activation, steps = activation, schedule(topk_ids, stacks[0], stacks[4], options.streamer)
+        ctx.activation, steps = activation, schedule(topk_ids, stacks[0], stacks[4], options.streamer, options.trained)
 
         seed = _draw_seed(options)
         dropouts = [_dropouts(options.dropout, int(seed), index) for index in range(len(steps))]
@@ -106,7 +107,7 @@ class _Experts(torch.autograd.Function):
                 for executor, placed in _placed_for(steps, tokens, topk_weights).items()
             }
             kept = []
-            for (group, executor), dropout in zip(steps, dropouts, strict=True):
+            for (group, executor, _), dropout in zip(steps, dropouts, strict=True):
                 with executor.stage(group, stacks, tokens.dtype) as staged:
                     kept.append(passes[executor].add(staged.group, staged.projections, dropout))
                 if not executor.keeps_activations:
@@ -136,9 +137,9 @@ class _Experts(torch.autograd.Function):
                 executor: BackwardPass(ctx.activation, executor.compute_dtype(tokens.dtype), for_tokens, *placed)
                 for executor, placed in _placed_for(steps, tokens, topk_weights, grad).items()
             }
-            for (group, executor), dropout in zip(steps, dropouts, strict=True):
+            for (group, executor, trains), dropout in zip(steps, dropouts, strict=True):
                 gate_up = kept.pop(0) if executor.keeps_activations else None
-                with executor.stage(group, stacks, tokens.dtype, sinks) as staged:
+                with executor.stage(group, stacks, tokens.dtype, sinks if trains else [None] * len(sinks)) as staged:
                     passes[executor].add(staged.group, staged.projections, dropout, staged.sinks, gate_up)
         for executor in passes:
             executor.flush()

@@ -1,6 +1,6 @@
 """Cuts a layer's work into groups of experts, and gives each group an executor: the host, or a streamer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -80,13 +80,16 @@ class Step(NamedTuple):
 
     group: Group
     executor: Executor
+    trains: bool = True  # otherwise no parameter of its experts gets a gradient
 
 
-def schedule(topk_ids: Tensor, up: Weights, down: Weights, streamer: DeviceExecutor | None) -> list[Step]:
+def schedule(
+    topk_ids: Tensor, up: Weights, down: Weights, streamer: DeviceExecutor | None, trained: Container[int] | None = None
+) -> list[Step]:
     """Sort `topk_ids` [tokens, top_k] by expert, and cut them into steps. An index outside `up` is left out.
 
     `up` and `down` are [experts, out, in]. The host's steps alternate with the streamed ones, so that the CPU works
-    while the device is busy.
+    while the device is busy. If only some experts are `trained`, they get steps of their own.
     """
     (experts, _, hidden), top_k = up.shape, topk_ids.shape[1]
     flat = topk_ids.flatten()
@@ -95,14 +98,24 @@ def schedule(topk_ids: Tensor, up: Weights, down: Weights, streamer: DeviceExecu
     used, counts = sorted_ids.unique_consecutive(return_counts=True)
     positions = dict(zip(used.tolist(), local[order].split(counts.tolist()), strict=True))
 
+    def steps(executor: Executor, own: dict[int, Tensor], most_rows: int, most_experts: int) -> list[Step]:
+        parts = {
+            trains: {e: own[e] for e in own if (trained is None or e in trained) == trains} for trains in (True, False)
+        }
+        return [
+            Step(g, executor, trains)
+            for trains in parts
+            for g in _groups(parts[trains], top_k, most_rows, most_experts)
+        ]
+
     queues: list[list[Step]] = []
     if streamer is not None:
         busy = {expert: rows for expert, rows in positions.items() if len(rows) >= streamer.threshold}
         positions = {expert: rows for expert, rows in positions.items() if expert not in busy}
         most_experts = STREAMED_WEIGHTS // (up.shape[1:].numel() + down.shape[1:].numel())
-        queues.append([Step(group, streamer) for group in _groups(busy, top_k, STREAMED_ROWS, most_experts)])
+        queues.append(steps(streamer, busy, STREAMED_ROWS, most_experts))
     most_rows = torch.get_num_threads() * _VALUES_PER_THREAD // hidden
-    queues.append([Step(group, HOST) for group in _groups(positions, top_k, most_rows, experts)])
+    queues.append(steps(HOST, positions, most_rows, experts))
     turns = [(index / len(queue), step) for queue in queues for index, step in enumerate(queue)]
     return [step for _, step in sorted(turns, key=lambda turn: turn[0])]
 

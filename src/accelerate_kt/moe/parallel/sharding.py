@@ -106,7 +106,8 @@ def each_on_main(held: Mapping[Key, Any], ranks: Ranks) -> Iterator[tuple[list[K
         for key in [key for key in keys_by_rank[rank] if key not in known]:
             known.add(key)
             if ranks.rank == rank:
-                dist.send_object_list([dequantized(held[key])], 0, group=ranks.group)
+                value = dequantized(held[key])
+                dist.send_object_list([value.cpu() if isinstance(value, Tensor) else value], 0, group=ranks.group)
             elif ranks.rank == 0:
                 box: list[Any] = [None]
                 dist.recv_object_list(box, rank, group=ranks.group)

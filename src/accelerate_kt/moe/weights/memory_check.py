@@ -8,12 +8,14 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
+from accelerate_kt.kernels.adamw import BYTES_PER_WEIGHT
 from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight
 from accelerate_kt.utils.limits import host_memory
 from accelerate_kt.utils.log import announce
+from accelerate_kt.utils.record import record_of
 
 Formats = dict[nn.Parameter, StorageFormat]
-_WITH_GRADIENT, _WITH_ADAMW = 8, 16  # bytes for a weight that trains
+_WITH_GRADIENT, _WITH_ADAMW = (8, 4), (16, BYTES_PER_WEIGHT)  # bytes for a weight that trains: exact, and lean
 
 
 def warn_before_loading(model: nn.Module, experts: Formats, dense: Collection[nn.Parameter], share: float) -> None:
@@ -43,11 +45,13 @@ def _on_host(dense: Collection[nn.Parameter]) -> Formats:
     return {} if torch.accelerator.is_available() else {parameter: parameter.dtype for parameter in dense}
 
 
-def _bytes(formats: Formats, if_trained: int | None) -> float:
-    return sum(
-        parameter.numel() * (if_trained if if_trained and parameter.requires_grad else bytes_per_weight(format))
-        for parameter, format in formats.items()
-    )
+def _bytes(formats: Formats, if_trained: tuple[float, float] | None) -> float:
+    def each(parameter: nn.Parameter) -> float:
+        if if_trained and parameter.requires_grad:
+            return if_trained["rounding_key" in record_of(parameter)]
+        return bytes_per_weight(formats[parameter])
+
+    return sum(parameter.numel() * each(parameter) for parameter in formats)
 
 
 def _shortage(needed: float) -> str:
@@ -57,7 +61,8 @@ def _shortage(needed: float) -> str:
 def _remedy(model: nn.Module) -> str:
     name = getattr(getattr(model, "config", None), "name_or_path", "") or "MODEL"
     return (
-        "Freeze the experts and train adapters. Then set `kt_expert_weight_format` to int8 or nl4, name a folder on a "
-        "fast disk in `kt_expert_cache`, or add machines. "
+        "Set `kt_expert_optimizer` to lean, choose some in `kt_trainable_experts`, or freeze the experts and train "
+        "adapters. For frozen ones, set `kt_expert_weight_format` to int8 or nl4, or name a folder on a fast disk in "
+        "`kt_expert_cache`. Or add machines. "
         f"`accelerate-kt estimate {name}` lists what fits."
     )

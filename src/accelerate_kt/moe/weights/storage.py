@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -40,6 +40,20 @@ class Source(Protocol):
         """Read one expert's [rows, columns], in `format`."""
 
 
+class SomeExperts:
+    """A source of some of another source's experts, numbered from 0."""
+
+    def __init__(self, source: Source, experts: Sequence[int]) -> None:
+        self._source, self._experts, self.dtype, self.format = source, experts, source.dtype, source.format
+        self.provenance = source.provenance._replace(fingerprint=f"{source.provenance.fingerprint} {list(experts)}")
+
+    def read(self, expert: int) -> Tensor:
+        return self._source.read(self._experts[expert])
+
+    def read_quantized(self, expert: int) -> QuantizedTensor:
+        return self._source.read_quantized(self._experts[expert])
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class OnDisk(WeightStorage):
     """A weight that is still in the checkpoint's files."""
@@ -74,6 +88,18 @@ class Downcast(WeightStorage):
 
     def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
         return self.matrices[expert]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Overlaid(Downcast):
+    """A state dict's view of a whole stack, of which `matrices` has the experts that train and `rest` all others."""
+
+    rows: dict[int, int]  # of `matrices`, by expert
+    rest: Tensor
+
+    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
+        stack, row = (self.matrices, self.rows[expert]) if expert in self.rows else (self.rest, expert)
+        return stack.detach()[row] if (storage := storage_of(stack)) is None else storage.read(row)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

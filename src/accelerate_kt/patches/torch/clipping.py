@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 
+import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -32,6 +33,10 @@ def _any_is_sharded(parameters: list[Tensor]) -> bool:
     return any(isinstance(parameter, DTensor) or owner_of(parameter) is not None for parameter in parameters)
 
 
+def _is_summed_badly(tensor: Tensor) -> bool:
+    return tensor.is_cpu and (tensor.numel() > _LARGE or tensor.dtype == torch.bfloat16)
+
+
 def _require_finite(norm: Tensor) -> None:
     if not norm.isfinite():
         raise RuntimeError(f"The gradients' norm is {norm.item()}, and `error_if_nonfinite` is set.")
@@ -49,7 +54,7 @@ def _require_replicated(tensors: list[Tensor]) -> None:
 @around(
     nn.utils,
     "get_total_norm",
-    why="It fails on two meshes, misses other ranks' `ModuleList` experts, and is 7% low for a large CPU gradient.",
+    why="It fails on two meshes, misses other ranks' `ModuleList` experts, and is inexact for large or bf16 tensors.",
     until="Never.",
 )
 def get_total_norm(
@@ -65,8 +70,9 @@ def get_total_norm(
     if _any_is_sharded(owners) or (not tensors and has_owned_experts() and Ranks().size > 1):
         _require_replicated([owner for owner in owners if not _any_is_sharded([owner])])
         norm = total_norm(zip(owners, tensors, strict=True), norm_type, Ranks()).float().to(PartialState().device)
-    elif float(norm_type) > 0 and any(tensor.is_cpu and tensor.numel() > _LARGE for tensor in tensors):
-        norm = total_norm(zip(owners, tensors, strict=True), norm_type, None).to(tensors[0].dtype).to(tensors[0].device)
+    elif float(norm_type) > 0 and any(map(_is_summed_badly, tensors)):
+        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors], torch.float32)
+        norm = total_norm(zip(owners, tensors, strict=True), norm_type, None).to(dtype).to(tensors[0].device)
     else:
         return original(tensors, norm_type, error_if_nonfinite, foreach)
     if error_if_nonfinite:

@@ -21,10 +21,12 @@ from accelerate_kt.checkpoint.plan import CheckpointPlan, without_frozen_base, w
 from accelerate_kt.checkpoint.pretrained import saves_adapter
 from accelerate_kt.moe.attach import host_slots
 from accelerate_kt.moe.registry import hosted_layers
+from accelerate_kt.moe.trainable import has_chosen_experts
 from accelerate_kt.moe.weights.storage import dequantized
 from accelerate_kt.patches.instances import (
     GET_OUTPUT_DIR,
     PUSH_FROM_CHECKPOINT,
+    SAVE_MODEL,
     SAVE_OPTIMIZER_AND_SCHEDULER,
     SAVE_PRETRAINED,
 )
@@ -36,7 +38,7 @@ from accelerate_kt.prepare.steps import place_experts
 from accelerate_kt.utils.overriding import overridden
 from accelerate_kt.utils.paths import StrPath
 from accelerate_kt.utils.record import record_of, update_record
-from accelerate_kt.utils.weight_files import ADAPTER_WEIGHTS, TRAINED_WEIGHTS, TRAINER_STATE, data_order_file
+from accelerate_kt.utils.weight_files import ADAPTER_WEIGHTS, SAFE, TRAINED_WEIGHTS, TRAINER_STATE, data_order_file
 from accelerate_kt.watchdog.rank import reporting_failures
 
 Trial = Any  # of whichever hyperparameter search library is in use
@@ -75,11 +77,13 @@ def save_checkpoint(
     with commit.saving(Path(folder)) as draft:
         make_plan = functools.cache(functools.partial(_plan, self, draft.path))  # called once the adapter is written
         save_planned = functools.partial(_save_training_state, self, self._save_optimizer_and_scheduler, make_plan)
+        save_without_model = functools.partial(_save_without_model, self, make_plan)
         with (
             reporting_failures(commit.job_ranks()),
             GET_OUTPUT_DIR.during(self, lambda trial: str(draft.path.parent)),
             PUSH_FROM_CHECKPOINT.during(self, lambda _: None),
             SAVE_OPTIMIZER_AND_SCHEDULER.during(self, save_planned) if _uses_engine(self) else nullcontext(),
+            SAVE_MODEL.during(self, save_without_model) if _trains_chosen_weights(self) else nullcontext(),
             overridden(self.state, best_model_checkpoint=self.state.best_model_checkpoint),
             nullcontext() if self.is_fsdp_enabled else _in_model_names(_model_of(self)),
         ):
@@ -107,8 +111,35 @@ def _plan(trainer: Trainer, draft: Path) -> CheckpointPlan:
     if saves_adapter(model):
         in_adapter_files = ranks.broadcast({name for file in draft.rglob(ADAPTER_WEIGHTS) for name in _keys(file)})
         return without_frozen_base(model, in_adapter_files, ranks)
-    # One process has already written the whole model.
-    return without_frozen_experts(model, ranks) if trainer.is_fsdp_enabled else CheckpointPlan(model, {})
+    if trainer.is_fsdp_enabled or _trains_chosen_weights(trainer):
+        return without_frozen_experts(model, ranks)
+    return CheckpointPlan(model, {})  # one process has already written the whole model
+
+
+def _trains_chosen_weights(trainer: Trainer) -> bool:
+    return has_chosen_experts(model := _model_of(trainer)) and not saves_adapter(model)
+
+
+def _save_without_model(trainer: Trainer, make_plan: Callable[[], CheckpointPlan], folder: str, **_: object) -> None:
+    """Write what `save_model` does, but for the whole model's weights. The plan's come with the optimizer."""
+    model: Any = marker(_model_of(trainer), "_orig_mod", trainer.model)
+    if trainer.args.should_save:
+        is_pretrained = isinstance(model, PreTrainedModel)
+        with SAVE_PRETRAINED.during(model, _save_config_of(model)) if is_pretrained else nullcontext():
+            trainer._save(folder, state_dict={})
+        Path(folder, SAFE.single).unlink(missing_ok=True)
+    if trainer.args.save_only_model:
+        _save_training_state(trainer, functools.partial(_save_fsdp_weights, trainer), make_plan, folder)
+
+
+def _save_config_of(model: PreTrainedModel) -> Callable[..., None]:
+    return lambda folder, **_: model.config.save_pretrained(folder)
+
+
+def _save_fsdp_weights(trainer: Trainer, folder: str) -> None:
+    if trainer.is_fsdp_enabled:
+        accelerator = trainer.accelerator
+        transformers.trainer.save_fsdp_model(accelerator.state.fsdp_plugin, accelerator, trainer.model, folder)
 
 
 def _keys(file: Path) -> list[str]:
@@ -121,7 +152,8 @@ def _save_training_state(
 ) -> None:
     """Write the optimizer, the scheduler and the weights that the plan holds."""
     plan = make_plan()
-    if saves_adapter(plan.model) and not trainer.is_fsdp_enabled:  # a norm or a router may train beside the adapter
+    # A norm or a router may train beside an adapter.
+    if (saves_adapter(plan.model) or has_chosen_experts(plan.model)) and not trainer.is_fsdp_enabled:
         one_name_each = {id(value): (name, value) for name, value in plan.entries().items()}
         weights = {name: dequantized(value).detach().cpu().contiguous() for name, value in one_name_each.values()}
         save(weights, Path(output_dir, TRAINED_WEIGHTS), safe_serialization=True)
@@ -211,7 +243,7 @@ def _load_weights(trainer: Trainer, folder: StrPath | None, with_optimizer: bool
     model = _model_of(trainer)
     left_out = checkpoint.plan_for(model).left_out.values()
     has_optimizer = checkpoint.has_optimizer
-    is_in_model_names = checkpoint.saved_ranks == 1 and not saves_adapter(model)
+    is_in_model_names = (checkpoint.saved_ranks == 1 or has_chosen_experts(model)) and not saves_adapter(model)
     if not (has_optimizer or is_in_model_names):  # `save_only_model`, so under the base model's or PEFT's names
         return False
     load = checkpoint.model_loader(model, left_out)

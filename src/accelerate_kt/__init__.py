@@ -12,6 +12,7 @@ import accelerate  # noqa: F401
 from accelerate_kt.chunked_loss import chunk_loss
 from accelerate_kt.config.plugin import KTransformersPlugin
 from accelerate_kt.loading.from_pretrained import from_pretrained
+from accelerate_kt.moe.stats import Stats, stats
 from accelerate_kt.moe.summary import ExpertSummary, describe
 from accelerate_kt.patching.series import install
 
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
 __all__ = [
     "ExpertSummary",
     "KTransformersPlugin",
+    "Stats",
     "busiest_experts",
     "chunk_loss",
     "describe",
     "from_pretrained",
     "install",
+    "stats",
 ]
 
 

@@ -15,6 +15,7 @@ ORDER = [
     "swapped_code",
     "host_state",
     "streaming",
+    "counts",
     "offload",
     "devices",
     "doctor",

@@ -49,6 +49,15 @@ inline __m512i pick_halves(__m512i places, __m512i table) {
   return (__m512i)result;
 }
 
+inline __m512 pick_floats(__m512i places, __m512 values) {
+  return (__m512)pick_words((__m512i)values, places, (__m512i)values);
+}
+
+inline __m512 roots(__m512 values) {
+  for (int lane = 0; lane < 16; lane++) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+}
+
 // To the nearest, with ties to even. A subnormal number becomes zero, and a NaN stays one.
 inline Vector<uint16_t> to_bf16(__m512 values) {
   Vector<uint16_t> result;
@@ -96,6 +105,8 @@ inline void add_product_of_tiles(Words *sums, const Words *left, const Words *ri
 #define _mm512_mask_set1_epi32 in_software::set_where
 #define _mm512_maskz_loadu_epi16 in_software::load_where
 #define _mm512_permutex2var_epi32 in_software::pick_words
+#define _mm512_permutexvar_ps in_software::pick_floats
+#define _mm512_sqrt_ps in_software::roots
 #define _mm512_permutexvar_epi16 in_software::pick_halves
 
 #define __AVX512BF16__ 1

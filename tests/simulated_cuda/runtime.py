@@ -1,5 +1,6 @@
 """Fills in the parts of `torch.cuda` that a CPU build of torch leaves out."""
 
+import ctypes
 import sys
 import types
 
@@ -7,6 +8,7 @@ import torch
 
 from simulated_cuda import NAME
 from simulated_cuda.counters import counters, set_counter
+from simulated_cuda.library import library
 
 
 def install(count):
@@ -76,6 +78,10 @@ def _torch_cuda(count):
     vars(cuda).update(
         Stream=Stream,
         Event=Event,
+        cudart=lambda: types.SimpleNamespace(
+            cudaHostRegister=lambda data, size, flags: library().sim_lock(ctypes.c_void_p(data), ctypes.c_size_t(size)),
+            cudaHostUnregister=lambda data: library().sim_unlock(ctypes.c_void_p(data)),
+        ),
         is_available=lambda: True,
         device_count=lambda: count,
         is_bf16_supported=lambda including_emulation=True: True,

@@ -181,10 +181,14 @@ def _require_finished(folder: Path, has_manifest: bool) -> None:
 
 
 def _restore_expert_settings(model: nn.Module, entry: manifest.ModelEntry, folder: Path) -> None:
-    """Replace a measured streaming threshold with the saved one, and announce a change of the experts' format."""
+    """Compute each expert where the saving job did, and announce a change of the experts' format."""
     for layer in hosted_layers(model):
         if layer.streamer and layer.streamer.is_measured and (threshold := entry.get("stream_threshold")):
             layer.streamer.threshold = threshold
+    for layer, saved in zip(hosted_layers(model), entry.get("gpu_experts", ()), strict=False):
+        if len(own := [e for e in layer.frozen_experts() if e in saved]) == len(layer.gpu_experts) > 0:
+            layer.keep_on_gpu(own)
+            layer.awaits_routing = False
     before, now = entry.get("expert_format"), summary.describe(model).weight_format
     if entry["left_out"] and before and before != now:
         announce(f"{folder} trained on experts stored as {before}, and these are {now}, so the loss may jump.")

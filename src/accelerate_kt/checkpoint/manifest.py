@@ -33,7 +33,7 @@ class SplitEntry(TypedDict):
 
 
 class ModelEntry(TypedDict, total=False):
-    """A model's `CheckpointPlan`, as stored. The last four keys are optional."""
+    """A model's `CheckpointPlan`, as stored. The last six keys are optional."""
 
     base: str | None
     adapters: dict[str, dict[str, Any]]  # PEFT's configurations
@@ -41,7 +41,9 @@ class ModelEntry(TypedDict, total=False):
     left_out_checksum: str
     expert_format: str | None
     stream_threshold: int | None
+    trainable_experts: list[list[int] | None]  # of each expert layer
     chosen_experts: dict[str, SplitEntry]  # by the tensor's name
+    gpu_experts: list[list[int]]  # of each expert layer, over all ranks
 
 
 class Manifest(TypedDict):

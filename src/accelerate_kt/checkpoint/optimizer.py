@@ -83,12 +83,15 @@ def optimizer_loader(storage: Storage, model: nn.Module, optimizer: Optimizer) -
 
 def whole_file_loader(storage: Storage, optimizer: Optimizer, **options: Any) -> Callable[[], None]:
     """Like `optimizer_loader`, but for one process, whose optimizer may span models and keep any kind of state."""
-    _saved_groups(storage, storage.open(), optimizer)
+    specs = storage.open()
+    keys = [key for group in _saved_groups(storage, specs, optimizer) for key in group["params"]]
+    for key, parameter in zip(keys, parameters_of(optimizer), strict=True):
+        if (spec := specs.get(("state", str(key), "exp_avg"))) and spec.shape != parameter.shape:
+            raise _other_groups(storage)  # torch does not check, and its fused step would write out of bounds
 
     def load() -> None:
         saved = map_torch_file(storage.path, **options | {"mmap": False})
         saved.setdefault("state", {})  # ranks leave out an empty one
-        keys = [key for group in saved["param_groups"] for key in group["params"]]
         for key, parameter in zip(keys, parameters_of(optimizer), strict=True):
             if key in saved["state"]:
                 saved["state"][key] = _wrapped(saved["state"][key], optimizer, parameter, parameter.shape)

@@ -4,6 +4,7 @@ A plan is made once for each save, and passed to whatever writes. The manifest s
 that is left out, so that loading can rebuild the plan and refuse another base model.
 """
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from accelerate_kt.checkpoint.state_dict import entries_of
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.moe import summary
+from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.moe.trainable import named_splits
 from accelerate_kt.utils.digest import Parts, digest_of
 from accelerate_kt.utils.module_names import parameters_by_name
@@ -38,6 +40,7 @@ class CheckpointPlan:
         """Describe the model and its left-out weights for the manifest. Collective."""
         model, experts, known = self.model, summary.describe(self.model), base_model.baselines(self.model)
         baselines = {name: known[parameter] for name, parameter in self.left_out.items()}
+        on_gpu = [[] if layer.awaits_routing else layer.gpu_experts for layer in hosted_layers(model)]
         return ModelEntry(
             base=str(getattr(getattr(model, "config", None), "name_or_path", "")) or None,
             adapters={name: _to_json(config.to_dict()) for name, config in getattr(model, "peft_config", {}).items()},
@@ -45,7 +48,9 @@ class CheckpointPlan:
             left_out_checksum=_combined_checksum(baselines.values(), ranks),
             expert_format=ranks.broadcast(experts.weight_format),
             stream_threshold=experts.stream_threshold,
+            trainable_experts=[layer.chosen for layer in hosted_layers(model)],
             chosen_experts=_split_entries(model),
+            gpu_experts=[[*itertools.chain(*each)] for each in zip(*ranks.all_gather(on_gpu), strict=True)],
         )
 
 
@@ -89,7 +94,7 @@ def _without_unchanged(model: nn.Module, candidates: list[nn.Parameter], ranks: 
 def from_manifest(model: nn.Module, entry: ModelEntry, folder: Path, ranks: Ranks) -> CheckpointPlan:
     """Rebuild the plan of the checkpoint in `folder`. Raises if the model lacks what that left out. Collective."""
     parameters, saved = _sharded_parameters(model), entry["left_out"]
-    _require_same_choice(entry.get("chosen_experts", {}), _split_entries(model), folder)
+    _require_same_choice(model, entry, folder)
     left_out = {name: parameters[name] for name in saved if name in parameters}
     digests = _digests({name: base_model.digest_parts(parameter) for name, parameter in left_out.items()}, ranks)
     if differing := [name for name in saved if digests.get(name) != saved[name]]:
@@ -111,13 +116,14 @@ def from_manifest(model: nn.Module, entry: ModelEntry, folder: Path, ranks: Rank
     return CheckpointPlan(model, left_out)
 
 
-def _require_same_choice(saved: dict[str, SplitEntry], own: dict[str, SplitEntry], folder: Path) -> None:
-    for name in saved | own:
-        if saved.get(name) != own.get(name):
-            then, now = (each[name]["experts"] if name in each else "all or none" for each in (saved, own))
+def _require_same_choice(model: nn.Module, entry: ModelEntry, folder: Path) -> None:
+    layers = hosted_layers(model)
+    for layer, saved in zip(layers, entry.get("trainable_experts", [None] * len(layers)), strict=False):
+        if saved != layer.chosen:
+            then, now = ("(no choice)" if each is None else each for each in (saved, layer.chosen))
             raise ValueError(
-                f"{folder} trained the experts {then} of `{name}`, and this job trains {now}, so nothing was loaded. "
-                "Set `kt_trainable_experts` as when it was saved, or `export` it and start from that model."
+                f"{folder} trained the experts {then} of `{layer.name}`, and this job trains {now}, so nothing was "
+                "loaded. Set `kt_trainable_experts` as when it was saved, or `export` it and start from that model."
             )
 
 

@@ -230,7 +230,10 @@ def get_state_dict(
     excluded = find_excluded(inner, adapter_only, names, accelerator.is_fsdp2)
     if not (adapter_only or excluded or differs_by_rank(model) or is_quantized(model)):
         return upstream(accelerator, model, unwrap)
-    entries = entries_of(inner, without=[*excluded, *(frozen_parameters(inner) if adapter_only else ())])
+    # An adapter includes its factors on the experts that were not chosen.
+    unchosen = {slot.parameter for layer in hosted_layers(inner) for slot in layer.unchosen if slot.is_adapter}
+    frozen = [parameter for parameter in frozen_parameters(inner) if adapter_only and parameter not in unchosen]
+    entries = entries_of(inner, without=[*excluded, *frozen])
     if adapter_only or (excluded and not accelerator.is_fsdp2):
         entries = {name: value for name, value in entries.items() if isinstance(value, nn.Parameter)}
     if accelerator.is_fsdp2:

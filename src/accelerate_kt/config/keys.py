@@ -141,6 +141,13 @@ STREAM_THRESHOLD = Key(
     "Under `auto`, an expert with at least this many tokens is streamed. Unset, it is measured at startup.",
     reader="engine",
 )
+NUM_GPU_EXPERTS = Key(
+    "kt_num_gpu_experts",
+    whole_number(0),
+    "How many frozen experts of each layer stay on each rank's GPU, and are computed there. It takes the busiest.",
+    reader="engine",
+    default=0,
+)
 WATCHDOG = Key(
     "kt_watchdog",
     BOOLEAN,
@@ -168,6 +175,7 @@ KEYS = (
     ACTIVATION_POLICY_KEY,
     EXPERT_DEVICE,
     STREAM_THRESHOLD,
+    NUM_GPU_EXPERTS,
     WATCHDOG,
     TIMEOUT,
     BYPASS_DEVICE_MAP_CHECK,
@@ -175,7 +183,6 @@ KEYS = (
     Key("kt_backend", TEXT, "The kernel, such as AMXBF16."),
     Key("kt_tp_enabled", BOOLEAN, "Split each expert between thread pools."),
     Key("kt_threadpool_count", whole_number(1), "How many thread pools."),
-    Key("kt_num_gpu_experts", whole_number(0), "Experts to leave on the GPU."),
     Key("kt_max_cache_depth", whole_number(1), "Forward passes that can wait for their backward pass."),
     Key("kt_model_max_length", whole_number(1), "The most tokens in one forward pass of one rank."),
     Key("kt_train_mode", one_of("lora", "full", "hybrid"), "What to train in the experts."),

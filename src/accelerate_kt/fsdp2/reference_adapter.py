@@ -19,8 +19,10 @@ from accelerate_kt.distributed.groups import expert_parallel_group
 from accelerate_kt.fsdp2.units import fully_shard_policies, reshard
 from accelerate_kt.moe.attach import host_slots
 from accelerate_kt.moe.layers.base import Slot
+from accelerate_kt.moe.layers.grouped import GroupedExperts
 from accelerate_kt.moe.layers.placement import substituted
 from accelerate_kt.moe.parallel.sharding import owner_of, split_parameter
+from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.patches.instances import ADD_ADAPTER
 
 if TYPE_CHECKING:
@@ -29,21 +31,24 @@ if TYPE_CHECKING:
 _COPY, _SOURCE = "ref", "default"  # TRL's names
 
 
-def allow_reference_adapter(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> None:
-    """Make a sharded `PeftModel` shard the reference adapter when TRL adds one. Other models are left alone."""
+def allow_reference_adapter(model: nn.Module, plugin: FullyShardedDataParallelPlugin | None) -> None:
+    """Make a `PeftModel` hold the reference adapter as it does the trained one. Without `plugin`, it is not sharded."""
     if hasattr(type(model), "disable_adapter"):
         ADD_ADAPTER.install(model, functools.partial(_add_adapter, cast("PeftModel", model), plugin))
 
 
 def _add_adapter(
-    model: "PeftModel", plugin: FullyShardedDataParallelPlugin, adapter_name: str, *args: Any, **kwargs: Any
+    model: "PeftModel", plugin: FullyShardedDataParallelPlugin | None, adapter_name: str, *args: Any, **kwargs: Any
 ) -> None:
     """Add an adapter, and shard it if it is TRL's copy. Every rank must call it."""
     is_copy = adapter_name == _COPY and _SOURCE in model.peft_config
     reshard(model)
-    with substituted(_gathered_base_weights(model) if is_copy else {}):
+    with substituted(_gathered_base_weights(model) if is_copy and plugin else {}):
         type(model).add_adapter(model, adapter_name, *args, **kwargs)
-    if is_copy:
+    for layer in hosted_layers(model) if is_copy else ():
+        if isinstance(layer, GroupedExperts):
+            layer.split_copy(_COPY, _SOURCE)
+    if is_copy and plugin:
         _shard_copies(model, plugin)
 
 

@@ -4,8 +4,9 @@ Everything is rounded stochastically, so that no update is lost on average. The 
 number and a value's place, so results do not depend on threads or ranks.
 
 Each block of 256 values of an expert has two bf16 scales. The second moment is stored as its square root, in a float of
-four exponent and four mantissa bits, relative to the block's largest. The first is stored as its ratio to that stored
-root, in an int8. An update is proportional to this ratio, so it is precise however much the gradients differ in size.
+four exponent and four mantissa bits, times a power of two: any other scale would shift the grid at each step, and add
+noise. The first is stored as its ratio to that stored root, in an int8. An update is proportional to this ratio, so it
+is precise however much the gradients differ in size.
 """
 
 import math
@@ -144,7 +145,8 @@ def _decoded(moments: Moments, place: _Place, blocks: _Place) -> tuple[Tensor, T
 
 
 def _encode(moments: Moments, place: _Place, blocks: _Place, first: Tensor, root: Tensor, noise: Tensor) -> None:
-    scales = _spread(root_scales := _bounds(root), len(root))
+    root_scales = ((_bounds(root).view(torch.int16) + 0x7F) & -0x80).view(torch.bfloat16)
+    scales = _spread(root_scales, len(root))
     codes = (((root * _inverse(scales)).view(torch.int32) + (noise >> 16 << 3)) >> 19) - _LOWEST_ROOT
     moments.roots[place] = codes.clamp_(0, 255)
     ratios = torch.where(scales > 0, first / _roots(codes, scales), 0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from accelerate_kt.kernels.build import has_bf16, library
 from accelerate_kt.quantization.base import QuantizedTensor, Weights
-from accelerate_kt.utils.host_memory import empty_on_host
+from accelerate_kt.utils.host_memory import empty_on_host, recycled_on_host, temporary_on_host
 from accelerate_kt.utils.write_tracking import read_address
 
 # As in C++. The last two are scales only.
@@ -39,12 +39,21 @@ class Gather(NamedTuple):
     order: Tensor  # [rows]
 
 
+class Rounds(NamedTuple):
+    """A product's rows without its padding, in rounds that hold no token twice. A GPU adds one round at a time."""
+
+    rows: Tensor
+    token_ids: Tensor
+    sizes: list[int]
+
+
 class ScatterAdd(NamedTuple):
     """Where a product goes: its row `i`, times `scales[i]` if there are any, is added to `sums[order[i]]`."""
 
     sums: Tensor  # [tokens, columns]
     order: Tensor  # [rows]
     scales: Tensor | None = None  # [rows, 1]
+    rounds: Rounds | None = None  # on a GPU
 
 
 Rows = Tensor | Gather
@@ -97,12 +106,15 @@ def grouped_gemm(
         sums_rows = stack.is_transposed if isinstance(stack, QuantizedTensor) else stack.stride(2) != 1
         fields += [*_rows(rows, inputs.dtype, counts), *_stack(stack.mT if sums_rows else stack), sums_rows]
     if into is None:
-        result, order, scales = inputs.new_empty(sum(counts), columns), 0, 0
+        result, order, scales, parked = empty_on_host((sum(counts), columns), inputs.dtype), 0, 0, 0
     else:
         result = into.sums
         order, scales = _per_row(into.order, torch.long, counts), _per_row(into.scales, torch.float32, counts)
         assert result.is_contiguous() and (result.dtype, result.shape[1]) == (torch.float32, columns)
-    output = [result.data_ptr(), columns, order, scales]
+        if _thread.parked is None or _thread.parked.numel() < sum(counts) * columns:
+            _thread.parked = empty_on_host([2 * sum(counts) * columns], torch.float32)
+        parked = _thread.parked.data_ptr()
+    output = [result.data_ptr(), columns, order, scales, result.shape[0], parked]
     _call("grouped_gemm", inputs.dtype, fields, len(terms), *_groups(experts, counts), output)
     return result
 
@@ -110,10 +122,39 @@ def grouped_gemm(
 def grouped_wgrad(left: Rows, right: Rows, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
     """Run `grouped_gemm.grouped_wgrad` in the kernel."""
     assert result.shape[1:] == (source_of(left).shape[1], source_of(right).shape[1]) and all(counts)
-    assert max(experts) < result.shape[0] and result.is_contiguous() and result.dtype in _ELEMENTS[:2]
+    assert max(experts) < result.shape[0] and result.stride(2) == 1 and result.dtype in _ELEMENTS[:2]
     dtype = source_of(left).dtype
     operands = _rows(left, dtype, counts), _rows(right, dtype, counts)
-    _call("grouped_wgrad", dtype, *operands, *_groups(experts, counts), result, result.dtype == torch.bfloat16)
+    output = result, result.dtype == torch.bfloat16, list(result.stride())
+    _call("grouped_wgrad", dtype, *operands, *_groups(experts, counts), *output)
+
+
+def transposed(matrix: Tensor, scale: float) -> Tensor:
+    """Return `(matrix * scale).T`, contiguous, for a contiguous matrix in fp32."""
+    assert matrix.is_contiguous() and matrix.dtype == torch.float32
+    result = recycled_on_host(matrix.shape[::-1], matrix.dtype)
+    _call("transposed", matrix.dtype, read_address(matrix), result, *matrix.shape, float(scale))
+    return result
+
+
+def add_low_rank(inputs: Rows, a: Tensor, b: Tensor, scale: float, experts: list[int], into: ScatterAdd) -> None:
+    """Add `inputs[i] @ a[e].T @ b[e] * scale` to `into`, for `e = experts[i]`. They are fp32 [experts, rank, ...]."""
+    source, sums, counts = source_of(inputs), into.sums, [len(experts)]
+    assert a.dtype == b.dtype == sums.dtype == torch.float32 and a.is_cpu and b.is_cpu and sums.is_contiguous()
+    assert (a.shape[:2], a.shape[2], b.shape[2]) == (b.shape[:2], source.shape[1], sums.shape[1])
+    assert max(experts) < a.shape[0]
+    factors = [read_address(a), *a.stride(), a.shape[2], read_address(b), *b.stride(), b.shape[2]]
+    output = _per_row(into.scales, torch.float32, counts), _per_row(into.order, torch.long, counts), sums
+    _call(
+        "low_rank",
+        source.dtype,
+        _rows(inputs, source.dtype, counts),
+        factors,
+        a.shape[1],
+        float(scale),
+        experts,
+        *output,
+    )
 
 
 def dequantize(stack: QuantizedTensor, expert: int, dtype: torch.dtype) -> Tensor:
@@ -126,7 +167,7 @@ def dequantize(stack: QuantizedTensor, expert: int, dtype: torch.dtype) -> Tenso
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """Return `silu(gate) * up` as [rows, intermediate], from [rows, 2 * intermediate]."""
-    result = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    result = temporary_on_host((gate_up.shape[0], gate_up.shape[1] // 2), gate_up.dtype)
     _call("swiglu", gate_up.dtype, gate_up, result, *result.shape)
     return result
 
@@ -135,7 +176,7 @@ def swiglu_backward(gate_up: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tens
     """Return the gradients of `gate_up` and of `scales` (as [rows]), from that of `swiglu(gate_up) * scales`."""
     assert grad.is_contiguous() and (grad.shape, grad.dtype) == ((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
     factors = _per_row(scales, torch.float32, [len(gate_up)])
-    grad_gate_up, grad_scales = torch.empty_like(gate_up), scales.new_empty(len(gate_up))
+    grad_gate_up, grad_scales = temporary_on_host(gate_up.shape, gate_up.dtype), scales.new_empty(len(gate_up))
     _call("swiglu_backward", gate_up.dtype, gate_up, factors, grad, grad_gate_up, grad_scales, *grad.shape)
     return grad_gate_up, grad_scales
 
@@ -195,12 +236,13 @@ def _strides(stack: Tensor) -> list[int]:
 
 class _PerThread(threading.local):
     scratch: Tensor | None = None  # uint8 [the kernel's threads, the size of a C++ `Scratch`]
+    parked: Tensor | None = None  # see the C++ `Result`. With few threads, its pages are hardly ever touched.
 
 
 _thread = _PerThread()
 
 
-def _call(name: str, dtype: torch.dtype, *arguments: Tensor | list[int] | int) -> None:
+def _call(name: str, dtype: torch.dtype, *arguments: Tensor | list[int] | float) -> None:
     kernel, threads = library(), torch.get_num_threads()
     assert kernel is not None
     if _thread.scratch is None or _thread.scratch.shape[0] < threads:
@@ -208,7 +250,9 @@ def _call(name: str, dtype: torch.dtype, *arguments: Tensor | list[int] | int) -
     getattr(kernel, name)(*map(_to_c, (dtype == torch.bfloat16, *arguments, _thread.scratch, threads)))
 
 
-def _to_c(value: Tensor | list[int] | int) -> bytes | ctypes.c_void_p | ctypes.c_int64:
+def _to_c(value: Tensor | list[int] | float) -> bytes | ctypes.c_void_p | ctypes.c_int64 | ctypes.c_float:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
     if isinstance(value, list):
         return array.array("q", value).tobytes()
-    return ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.c_int64(value)
+    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_void_p(value.data_ptr())

@@ -5,7 +5,9 @@ Rows are sorted by expert, and `counts[i]` of them belong to `experts[i]`.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -33,33 +35,71 @@ def grouped_gemm(
     if bindings.supports_inputs(sources) and _kernel_supports(sources, *(stack for _, stack in terms)):
         return bindings.grouped_gemm(terms, experts, counts, into)
     plain, results = [(copied(rows), stack) for rows, stack in terms], []
+    if _is_batch(experts, counts, *(stack for _, stack in terms)):
+        (left, right), *rest = (
+            (inputs.unflatten(0, (len(counts), -1)), cast(Tensor, stack).mT) for inputs, stack in plain
+        )
+        result = functools.reduce(lambda total, pair: total.baddbmm_(*pair), rest, torch.bmm(left, right)).flatten(0, 1)
+        return result if into is None else scatter_add(into, result)
     for expert, span in zip(experts, spans(counts), strict=True):
         first, *others = ((inputs[span], upcast_expert(stack, expert, inputs.dtype).T) for inputs, stack in plain)
         results.append(functools.reduce(lambda result, pair: result.addmm_(*pair), others, torch.mm(*first)))
     result = torch.cat(results) if len(results) > 1 else results[0]
-    return result if into is None else scatter_add(into, result, counts)
+    return result if into is None else scatter_add(into, result)
 
 
-def scatter_add(into: ScatterAdd, values: Tensor, counts: Sequence[int]) -> Tensor:
+def scatter_add(into: ScatterAdd, values: Tensor) -> Tensor:
     """Add `values`, [rows, columns], to their rows of `into.sums`, in a fixed order, and return those."""
-    values = values.to(into.sums.dtype) if into.scales is None else values * into.scales
-    # A GPU adds in any order, so there each expert adds by itself: its rows are all different.
-    for span in spans([sum(counts)] if values.is_cpu else counts):
-        into.sums.index_add_(0, into.order[span], values[span])
-    return into.sums
+    sums, order, scales, rounds = into
+    if rounds is not None:
+        values, order = values.index_select(0, rounds.rows), rounds.token_ids
+        scales = None if scales is None else scales.index_select(0, rounds.rows)
+    values = values.to(sums.dtype) if scales is None else values * scales
+    for span in spans([len(order)] if rounds is None else rounds.sizes):  # a GPU adds one call's rows in any order
+        sums.index_add_(0, order[span], values[span])
+    return sums
 
 
 def grouped_wgrad(left: Rows, right: Rows, experts: Sequence[int], counts: Sequence[int], result: Tensor) -> None:
     """Set `result[expert]`, [out, in], to `left.T @ right` over that expert's [rows, out] and [rows, in]."""
     if result.stride(2) != 1:
         left, right, result = right, left, result.mT
-    is_direct = result.dtype in (torch.float32, torch.bfloat16) and result.is_contiguous()
+    is_direct = result.dtype in (torch.float32, torch.bfloat16) and result.stride(2) == 1
     if is_direct and _kernel_supports([source_of(left), source_of(right)]):
         bindings.grouped_wgrad(left, right, experts, counts, result)
         return
     left, right = copied(left), copied(right)
+    if _is_batch(experts, counts, result):
+        torch.bmm(left.unflatten(0, (len(counts), -1)).mT, right.unflatten(0, (len(counts), -1)), out=result)
+        return
     for expert, span in zip(experts, spans(counts), strict=True):
         result[expert] = left[span].T @ right[span]
+
+
+def add_low_rank(inputs: Rows, a: Tensor, b: Tensor, scale: float, experts: list[int], into: ScatterAdd) -> None:
+    """Add `inputs[i] @ a[e].T @ b[e] * scale` to `into`, for `e = experts[i]`, reading only those experts' factors.
+
+    They are [experts, rank, in] and [experts, rank, out], with any strides.
+    """
+    if a.dtype == b.dtype == torch.float32 and _kernel_supports([source_of(inputs)]):
+        bindings.add_low_rank(inputs, a, b, scale, experts, into)
+    else:
+        scatter_add(into, (copied(inputs).float()[:, None] @ a[experts].float().mT @ b[experts].float())[:, 0] * scale)
+
+
+def transposed(matrix: Tensor, scale: float) -> Tensor:
+    """Return `(matrix * scale).T`, contiguous. In torch's own copy, rows as long as B's collide in the cache."""
+    if matrix.dtype == torch.float32 and _kernel_supports([matrix]):
+        return bindings.transposed(matrix, scale)
+    (rows, columns), height = matrix.shape, math.gcd(len(matrix), 16)
+    strips = matrix.reshape(rows // height, height, columns).mT.contiguous()
+    return strips.transpose(0, 1).reshape(columns, rows) * scale
+
+
+def _is_batch(experts: Sequence[int], counts: Sequence[int], *stacks: Weights) -> bool:
+    """Whether these are all experts of stacks on a GPU, each with as many rows, so that one batched product serves."""
+    is_whole = all(isinstance(stack, Tensor) and not stack.is_cpu and len(stack) == len(experts) for stack in stacks)
+    return is_whole and experts == range(len(experts)) and len(set(counts)) == 1 and counts[0] > 0
 
 
 def spans(counts: Sequence[int]) -> list[slice]:

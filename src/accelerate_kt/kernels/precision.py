@@ -19,8 +19,9 @@ def precision_of(tokens: torch.Tensor) -> torch.dtype:
 @contextmanager
 def without_autocast(tokens: torch.Tensor) -> Iterator[None]:
     """Switch autocast off, on the host and on the device of `tokens`."""
+    devices = {"cpu"} if tokens.is_cpu else filter(torch.amp.is_autocast_available, ("cpu", tokens.device.type))
     with ExitStack() as stack:
-        for device in filter(torch.amp.is_autocast_available, {"cpu", tokens.device.type}):
+        for device in filter(torch.is_autocast_enabled, devices):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 

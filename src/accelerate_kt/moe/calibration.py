@@ -1,4 +1,4 @@
-"""Sets up streaming: checks its results against the CPU's, and measures from how many tokens it is faster."""
+"""Sets up experts on the GPU: checks its results against the CPU's, and measures from how many tokens it is faster."""
 
 import math
 import time
@@ -11,6 +11,7 @@ from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.moe.layers.base import ExpertLayer
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.registry import hosted_layers
+from accelerate_kt.utils.log import announce
 
 _FEW, _MANY = 16, 128  # tokens for each expert
 _TOLERANCE = 0.05  # well above 16-bit rounding, and far below what wrong weights give
@@ -35,10 +36,15 @@ def start_streaming(
     `precision` is autocast's dtype. All ranks take rank 0's threshold.
     """
     layers, choice = hosted_layers(model), settings.get(keys.EXPERT_DEVICE, keys.EXPERT_DEVICE.default)
-    if choice == "cpu" or all(layer.streamer for layer in layers) or (streamer := streamer_for(device)) is None:
+    kept = settings.get(keys.NUM_GPU_EXPERTS, 0)
+    if (choice == "cpu" and not kept) or all(layer.streamer for layer in layers):
         return
-    threshold = 0 if choice == "gpu" else settings.get(keys.STREAM_THRESHOLD)
-    streamer.is_measured = threshold is None
+    if (streamer := streamer_for(device)) is None:
+        if kept:
+            announce("`kt_num_gpu_experts` is set, but this job has no GPU.")
+        return
+    threshold = {"gpu": 0, "cpu": math.inf}.get(choice, settings.get(keys.STREAM_THRESHOLD))
+    streamer.is_measured, streamer.has_residents = threshold is None, kept > 0
     with ranks.failing_together():
         if layer := next((layer for layer in layers if layer.local_experts), None):
             dtype = precision or layer.dtype
@@ -47,6 +53,21 @@ def start_streaming(
     streamer.threshold = ranks.broadcast(threshold or 0)
     for layer in layers:
         layer.streamer = streamer
+    if kept:
+        with ranks.failing_together():
+            _keep_on_gpu(layers, kept)
+
+
+def _keep_on_gpu(layers: list[ExpertLayer], count: int) -> None:
+    for layer in layers:
+        try:
+            layer.keep_busiest_on_gpu(count)
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(
+                f"With {count} experts of each layer, the GPU is full at `{layer.name}`. Lower `kt_num_gpu_experts`."
+            ) from error
+    if not any(layer.gpu_experts for layer in layers):
+        announce("`kt_num_gpu_experts` keeps only frozen experts on the GPU, and this rank has none.")
 
 
 def _require_same_results(layer: ExpertLayer, streamer: Streamer, dtype: torch.dtype) -> None:

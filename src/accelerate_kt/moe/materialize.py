@@ -74,10 +74,11 @@ def _matrices(layers: list[ExpertLayer]) -> Iterator[tuple[ExpertLayer, Slot]]:
 def _plan_formats(layers: list[ExpertLayer], may_train: bool) -> dict[Slot, StorageFormat]:
     """Choose each matrix's format, after reopening those that an earlier forward pass stored for another use."""
     formats = {}
+    unchosen = {slot for layer in layers for slot in layer.unchosen}
     for layer, slot in _matrices(layers):
         parameter, requested = slot.parameter, layer.requested_format
         trains, keeps_format = may_train and parameter.requires_grad, layer.keeps_checkpoint_format
-        if parameter.requires_grad and layer.chosen is not None:  # the formats are for the others
+        if layer.is_chosen_in_full and slot not in unchosen:  # the formats are for the others
             requested, keeps_format = None, False
         is_other_format = requested is not None and format_name(requested) != format_name(storage_format(parameter))
         if is_other_format or (trains and not (keeps_format and quantized_storage(parameter))):

@@ -1,5 +1,6 @@
 """`describe`: a summary of a model's host experts, for the user to read."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class ExpertSummary:
         is_mapped: Whether the frozen weights among `host_bytes` are mapped from `kt_expert_cache`.
         chosen_experts: How many experts `kt_trainable_experts` names, over all ranks. None if it is not set.
         expert_optimizer: `lean` if that optimizer trains any of the weights, else `exact`.
+        gpu_experts: How many of this rank's experts stay on its GPU too, for `kt_num_gpu_experts`.
     """
 
     expert_layers: int
@@ -35,6 +37,7 @@ class ExpertSummary:
     is_mapped: bool = False
     chosen_experts: int | None = None
     expert_optimizer: str = "exact"
+    gpu_experts: int = 0
 
     def __str__(self) -> str:
         if not self.expert_layers:
@@ -46,10 +49,11 @@ class ExpertSummary:
         )
         memory = "that are mapped from disk" if self.is_mapped else "of host memory"
         chosen = f" in {self.chosen_experts} chosen experts" if self.chosen_experts else ""
+        on_gpu = f" {self.gpu_experts} of them stay on its GPU." if self.gpu_experts else ""
         lean = ", with the lean optimizer" if self.expert_optimizer == "lean" else ""
         return (
             f"{self.expert_layers} expert layers {place}. This rank holds {self.local_experts} of their "
-            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB {memory}, as {self.weight_format}. "
+            f"{self.experts} experts, in {self.host_bytes / 1e6:,.1f} MB {memory}, as {self.weight_format}.{on_gpu} "
             f"{training[self.mode]}{chosen}{lean}."
         )
 
@@ -59,6 +63,7 @@ def describe(model: nn.Module) -> ExpertSummary:
     layers = hosted_layers(model)
     parameters = {slot.parameter: slot for layer in layers for slot in layer.slots()}
     trainable = [slot for parameter, slot in parameters.items() if parameter.requires_grad]
+    thresholds = [layer.streamer.threshold for layer in layers if layer.streamer]
     chosen = [layer.chosen for layer in layers if layer.chosen is not None]
     is_lean = any(layer.is_lean and slot.parameter.requires_grad for layer in layers for slot in layer.matrix_slots())
     return ExpertSummary(
@@ -68,7 +73,8 @@ def describe(model: nn.Module) -> ExpertSummary:
         host_bytes=_local_bytes(parameters),
         mode="frozen" if not trainable else "lora" if all(slot.is_adapter for slot in trainable) else "full",
         weight_format=" and ".join(sorted({name for layer in layers for name in layer.stored_as()})),
-        stream_threshold=next((int(layer.streamer.threshold) for layer in layers if layer.streamer), None),
+        stream_threshold=next((int(each) for each in thresholds if each < math.inf), None),
+        gpu_experts=sum(len(layer.gpu_experts) for layer in layers),
         is_mapped=any(layer.is_mapped for layer in layers),
         chosen_experts=sum(map(len, chosen)) if chosen else None,
         expert_optimizer="lean" if is_lean else "exact",

@@ -58,7 +58,30 @@ def choose_experts(model: nn.Module, settings: keys.Settings) -> None:
                 "Unfreeze those experts, or put LoRA on them, before `prepare`."
             )
     for number, layer in layers.items():
-        layer.choose(chosen.get(number, []))
+        in_full = any(slot.parameter.requires_grad for slot in layer.slots() if not slot.is_adapter)
+        layer.choose(chosen.get(number, []), in_full or layer.is_chosen_in_full)
+
+
+Choice = list[tuple[str, int, list[int]]]  # each layer's name, its number of experts, and those that train in full
+
+
+def choice_in_full(model: nn.Module) -> Choice:
+    """Return the experts of a model that were chosen to train in full, or nothing if none were."""
+    layers = hosted_layers(model)
+    choice = [
+        (layer.name, layer.num_experts, layer.chosen or [] if layer.is_chosen_in_full else []) for layer in layers
+    ]
+    return choice if any(experts for *_, experts in choice) else []
+
+
+def mirror_choice(model: nn.Module, choice: Choice) -> None:
+    """Hold a reference model's experts as its policy's are, so that both start equal and their parameters pair up."""
+    layers = hosted_layers(model)
+    is_alike = [(layer.name, layer.num_experts) for layer in layers] == [each[:2] for each in choice]
+    has_adapters = any(slot.is_adapter for layer in layers for slot in layer.slots())
+    if is_alike and not (has_adapters or has_chosen_experts(model)):
+        for layer, (*_, experts) in zip(layers, choice, strict=True):
+            layer.choose(experts, in_full=True)
 
 
 def has_chosen_experts(model: nn.Module) -> bool:

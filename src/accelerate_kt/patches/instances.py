@@ -35,6 +35,11 @@ EXPERT_FORWARD = InstancePatch(
 EXPERT_LINEAR_FORWARD = InstancePatch(
     "An `nn.Linear` inside such an expert", "forward", why="Multiplies by the weight as it is stored, on the engine."
 )
+SHARED_EXPERT_FORWARD = InstancePatch(
+    "A shared expert that Transformers' block calls after the routed ones",
+    "forward",
+    why="Returns the result that the GPU has computed while the host ran the routed experts.",
+)
 HOST_APPLY = InstancePatch(
     "A module with host parameters", "_apply", why="`.to()` and `.cuda()` may change their dtype, but not their device."
 )
@@ -88,9 +93,9 @@ MODEL_ZERO_GRAD = InstancePatch(
     why="After a forward pass `parameters()` gives some gathered copies, and the real gradients would pile up.",
 )
 ADD_ADAPTER = InstancePatch(
-    "A sharded `PeftModel` with host experts",
+    "A `PeftModel` with sharded or chosen experts",
     "add_adapter",
-    why="TRL copies the trained adapter into a new one, which must be sharded in the same way.",
+    why="TRL copies the trained adapter into a new one, which must be sharded and split in the same way.",
 )
 SET_GRADIENT_SYNC = InstancePatch(
     "A sharded model with replicated parameters",

@@ -80,6 +80,7 @@ RECORD: dict[Feature, list[Names]] = {
             "_autograd _swap_tensor_impl _is_fwd_grad_enabled _data_address _is_cow_tensor _storage_Use_Count",
         ),
         has("torch._C:_autograd", "_top_saved_tensors_default_hooks", since="2.8"),
+        has("torch.autograd", "_profiler_enabled"),
         has("torch:UntypedStorage", "_cdata _checkpoint_offset"),
         has("torch.nn:Module", "_apply _call_impl"),
         has("torch.cpu", "_init_amx _is_amx_tile_supported _is_avx512_bf16_supported"),

@@ -112,7 +112,13 @@ def require_splittable(accelerator: Accelerator, model: nn.Module, ranks: Expert
             require_loaded(model)
     _require_same_experts(model, ranks)
     settings = settings_of(accelerator.state.kt_config)
-    for key in (keys.EXPERT_WEIGHT_FORMAT, keys.EXPERT_DEVICE, keys.EXPERT_OPTIMIZER, keys.TRAINABLE_EXPERTS):
+    for key in (
+        keys.EXPERT_WEIGHT_FORMAT,
+        keys.EXPERT_DEVICE,
+        keys.EXPERT_OPTIMIZER,
+        keys.TRAINABLE_EXPERTS,
+        keys.NUM_GPU_EXPERTS,
+    ):
         ranks.require_same(settings.get(key, key.default), f"`{key.name}`")
 
 

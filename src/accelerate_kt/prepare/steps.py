@@ -28,12 +28,14 @@ from accelerate_kt.fsdp2.units import is_sharded, root_unit
 from accelerate_kt.kt_kernel.wrappers import allowing_device_map, device_placement_for, is_moe, kernel_wrappers
 from accelerate_kt.moe.attach import attach, host_slots, require_loaded
 from accelerate_kt.moe.calibration import start_streaming
+from accelerate_kt.moe.layers.grouped import GroupedExperts
 from accelerate_kt.moe.layers.module_list import ModuleListExperts
 from accelerate_kt.moe.layers.placement import give_fp32_masters, hidden
+from accelerate_kt.moe.layers.usage import Usage
 from accelerate_kt.moe.materialize import materialize
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
 from accelerate_kt.moe.tables import keep_row_dtype
-from accelerate_kt.moe.trainable import choose_experts
+from accelerate_kt.moe.trainable import choice_in_full, choose_experts, mirror_choice, named_splits
 from accelerate_kt.optim.clipping import extend_torch_clipping
 from accelerate_kt.optim.guards import require_matching_models
 from accelerate_kt.optim.lean import watch_every_optimizer
@@ -44,7 +46,7 @@ from accelerate_kt.patching.patch import Original, activate
 from accelerate_kt.prepare import checks
 from accelerate_kt.prepare.report import announce_summary
 from accelerate_kt.utils.overriding import overridden
-from accelerate_kt.utils.record import update_record
+from accelerate_kt.utils.record import record_of, update_record
 from accelerate_kt.watchdog.rank import start_watchdog, watch_passes
 
 
@@ -149,13 +151,16 @@ def _parallelize(accelerator: Accelerator, model: nn.Module, optimizers: Sequenc
     if has_experts:
         _order_collectives(model)
         gather_before_saving(model)
-        _start_streaming(accelerator, model)
+        _start_engine(accelerator, model)
     return model
 
 
 def _choose_what_trains(accelerator: Accelerator, model: nn.Module) -> None:
     """Apply `kt_trainable_experts` and `kt_expert_optimizer`, before the experts are read."""
     choose_experts(model, settings_of(accelerator.state.kt_config))
+    if choice := choice_in_full(model):
+        update_record(accelerator, choice_in_full=choice)
+    mirror_choice(model, record_of(accelerator).get("choice_in_full", []))
     checks.require_lean_can_run(accelerator, model)
     for layer in hosted_layers(model):
         layer.make_lean()
@@ -210,7 +215,7 @@ def prepare_model(
     if is_new and hosted_layers(model):
         if accelerator.is_fsdp2 and not any(slot.parameter.is_meta for slot in host_slots(model)):
             materialize(model, may_train=False)  # a model that is only evaluated need not be sharded
-        _start_streaming(accelerator, model)
+        _start_engine(accelerator, model)
         announce_summary(accelerator, model)
     return model
 
@@ -222,12 +227,24 @@ def place_experts(accelerator: Accelerator, model: nn.Module, evaluation_mode: b
         return
     require_loaded(model)
     extend_torch_clipping(model)
-    if not evaluation_mode:
+    if evaluation_mode:
+        mirror_choice(model, record_of(accelerator).get("choice_in_full", []))
+    else:
         _choose_what_trains(accelerator, model)
     materialize(model, may_train=not evaluation_mode)
     if not evaluation_mode:
         keep_row_dtype(model)
         _set_training_precision(model)
+        if named_splits(model):
+            allow_reference_adapter(model, None)
+
+
+def choose_experts_now(accelerator: Accelerator, model: nn.Module) -> None:
+    """Apply `kt_trainable_experts` before a trainer builds its optimizer and its reference model. Collective."""
+    if keys.TRAINABLE_EXPERTS in settings_of(accelerator.state.kt_config) and not has_split_experts(model):
+        _attach_experts(accelerator, [model])
+        with _failing_together(accelerator):
+            _choose_what_trains(accelerator, model)
 
 
 def _attach_experts(accelerator: Accelerator, models: Sequence[nn.Module], may_be_dense: bool = False) -> None:
@@ -265,7 +282,13 @@ def _order_collectives(model: nn.Module) -> None:
                     layer.finish_rounds_before(module)
 
 
-def _start_streaming(accelerator: Accelerator, model: nn.Module) -> None:
+def _start_engine(accelerator: Accelerator, model: nn.Module) -> None:
+    """Set up what runs on the GPU, and start counting for `stats`."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
     ranks = expert_parallel_group() if accelerator.is_fsdp2 else Ranks()
     start_streaming(model, settings_of(accelerator.state.kt_config), accelerator.device, dtype, ranks)
+    parents = {child: module for module in model.modules() for child in module.children()}
+    for layer in hosted_layers(model):
+        layer.usage = Usage(layer.num_experts)
+        if isinstance(layer, GroupedExperts) and accelerator.device.type != "cpu":
+            layer.overlap_shared_expert(parents)

@@ -48,14 +48,18 @@ class QuantizedTensor:
         return dataclasses.replace(self, values=change(self.values), scales=change(self.scales))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Dequantize in torch, on any device. It takes several times the result's memory, so do few experts at once."""
+        """Dequantize in torch, on any device, in a few operations that write about three times the result's bytes."""
         rows, width = self.values.shape[-2], min(self.block_columns, self.columns)
-        numbers = self.format.unpack(self.values)[..., : self.columns]
+        # The product is computed in fp32, and rounded once as it is written.
+        product = self.format.product_dtype(self.scales)
+        rounded = dtype if dtype.itemsize < product.itemsize else product
+        numbers = self.format.numbers(self.values, rounded)[..., : self.columns]
         if rest := -self.columns % width:
             numbers = torch.nn.functional.pad(numbers, (0, rest))
-        scales = self.format.unpack_scales(self.scales).repeat_interleave(self.block_rows, -2)[..., :rows, :, None]
-        weights = (numbers.unflatten(-1, (-1, width)) * scales).flatten(-2)[..., : self.columns]
-        weights = weights.to(self.format.product_dtype(self.scales)).to(dtype)
+        numbers, scales = numbers.unflatten(-1, (-1, width)), self.format.unpack_scales(self.scales)
+        scales = (scales.repeat_interleave(self.block_rows, -2) if self.block_rows > 1 else scales)[..., :rows, :, None]
+        products = numbers if numbers.dtype == rounded else torch.empty_like(numbers, dtype=rounded)
+        weights = torch.mul(numbers, scales, out=products).flatten(-2)[..., : self.columns].to(dtype)
         return weights.mT if self.is_transposed else weights
 
     def sample(self, places: Tensor) -> Tensor:
@@ -97,6 +101,11 @@ class Format(ABC):
     def unpack(self, values: Tensor) -> Tensor:
         """Turn uint8 [..., bytes] into the unscaled numbers, as fp32 [..., columns or more]."""
 
+    def numbers(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Like `unpack`, but quickly and as `dtype`, which holds them exactly. Such a result is a new tensor."""
+        words = _unpacked_bytes(type(self), dtype, values.device, self.unpack).index_select(0, values.flatten().int())
+        return words.view(values.shape).view(dtype)
+
     def unpack_scales(self, scales: Tensor) -> Tensor:
         """Turn the stored scales into fp32 factors, [..., blocks down, blocks across]. A byte is an E8M0 exponent."""
         return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
@@ -104,6 +113,18 @@ class Format(ABC):
     def product_dtype(self, scales: Tensor) -> torch.dtype:
         """Return the type to which a number times its scale is rounded."""
         return torch.float32
+
+
+_tables: dict[tuple[type, torch.dtype, torch.device], Tensor] = {}
+
+
+def _unpacked_bytes(kind: type, dtype: torch.dtype, device: torch.device, unpack: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return the numbers that each of the 256 bytes stands for in a format, as one integer for each byte."""
+    if (kind, dtype, device) not in _tables:
+        numbers = unpack(torch.arange(256, device="cpu").to(torch.uint8)[:, None]).to(dtype).contiguous()
+        word = {2: torch.int16, 4: torch.int32, 8: torch.int64}[numbers.nbytes // 256]
+        _tables[kind, dtype, device] = numbers.view(word).flatten().to(device)
+    return _tables[kind, dtype, device]
 
 
 class Quantizer(Format):

@@ -31,3 +31,6 @@ class Fp8(CheckpointFormat):
 
     def unpack(self, values: Tensor) -> Tensor:
         return values.view(torch.float8_e4m3fn).float()
+
+    def numbers(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return values.view(torch.float8_e4m3fn).to(dtype)

@@ -18,6 +18,9 @@ class Int8(Quantizer):
     def unpack(self, values: Tensor) -> Tensor:
         return values.view(torch.int8).float()
 
+    def numbers(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return values.view(torch.int8)
+
     def quantize(self, weights: Tensor) -> QuantizedTensor:
         groups, columns = in_groups(weights, _GROUP), weights.shape[-1]
         scales = torch.maximum(groups.amax(-1), -groups.amin(-1)) / _LARGEST

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from accelerate_kt.checkpoint.load import Checkpoint
     from accelerate_kt.context_parallel.split import Split
     from accelerate_kt.moe.layers.base import ExpertLayer
+    from accelerate_kt.moe.stats import Stats
+    from accelerate_kt.moe.trainable import Choice
     from accelerate_kt.optim.plain_steps import PlainSteps
 
 ATTRIBUTE = "_kt_record"
@@ -70,10 +72,12 @@ class Record(TypedDict, total=False):
 
     # An `Accelerator`
     has_met_experts: bool
+    choice_in_full: "Choice"  # of the model that it trains
 
     # A `Trainer`
     resumed_checkpoint: "Checkpoint | None"
     evaluated_sets: list[str]  # whose workers had started when the resumed checkpoint was saved
+    logged_stats: "Stats"  # at the last log
     predicted_samples: int | None  # in the batch that context parallel ranks are evaluating
     prediction_splits: "list[Split] | None"
 

@@ -26,6 +26,12 @@ int64_t sim_get(int counter) { return S.counters[counter]; }
 void sim_set(int counter, int64_t value) { S.counters[counter] = value; }
 int64_t sim_used(int index) { return S.used[index]; }
 void sim_listen(void (*listener)(const char*, int64_t)) { S.listener = listener; }
+// As `cudaHostRegister` and `cudaHostUnregister`, with their error codes.
+int sim_lock(const char* data, size_t bytes) {
+  Lock lock(S.mutex);
+  return is_pinned(data) || is_pinned(data + bytes - 1) ? 712 : (S.pinned[data] = bytes, 0);
+}
+int sim_unlock(const char* data) { Lock lock(S.mutex); return S.pinned.erase(data) ? 0 : 713; }
 void sim_devices(int count) { S.devices = count; }
 
 // After `import torch`. A fallback is not enough: it would lose to the composite kernels of structured operators.

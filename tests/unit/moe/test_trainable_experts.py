@@ -6,11 +6,14 @@ import random
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file
+from trl import DPOConfig, DPOTrainer
 
 from accelerate_kt import busiest_experts, describe
 from accelerate_kt.config import keys
+from accelerate_kt.fsdp2.units import reshard
 from accelerate_kt.moe.ops import mlp
 from accelerate_kt.moe.parallel.sharding import local
 from accelerate_kt.moe.registry import hosted_layers
@@ -20,6 +23,7 @@ from helpers.exports import export
 from helpers.loading import for_mode, launched, load, plain_model, save_checkpoint
 from helpers.models import build
 from helpers.optimizers import assert_same_updates, optimizer_for
+from helpers.tokenizer import tiny_tokenizer
 from helpers.trainer import fit
 from helpers.training import batch, make_accelerator, make_optimizer, train_prepared
 
@@ -203,6 +207,90 @@ def test_one_process_has_the_stock_state_dict_and_merges(tmp_path, mode):
     model.save_pretrained(tmp_path / "saved")
     for each in model, load(tmp_path / "saved"):
         torch.testing.assert_close(logits_of(each), logits_of(expected), rtol=1e-4, atol=1e-4)
+
+
+def resume_with_other_layers(folder, kind):
+    job = (
+        start(None, "module_list", "full", {0: [1]})
+        if kind == "module_list"
+        else start(kind, "qwen", "full", {0: [*range(5)]})
+    )
+    train_prepared(*job, range(1))
+    job[0].save_state(folder)
+    other = (
+        start(None, "module_list", "full", {0: [2]})
+        if kind == "module_list"
+        else start(kind, "qwen", "full", {1: [*range(5)]})
+    )
+    with pytest.raises(ValueError, match="Set `kt_trainable_experts` as when it was saved"):
+        other[0].load_state(folder)
+
+
+def test_another_choice_is_refused_where_nothing_is_split(ranks, tmp_path):
+    for index, kind in enumerate(["module_list", save_checkpoint(tmp_path)]):
+        ranks(1).run(resume_with_other_layers, tmp_path / f"state-{index}", kind)
+
+
+def fit_one_layer(*args):
+    choose({0: [1, 3]})
+    return fit(*args, state_dict_type="FULL_STATE_DICT")[1]
+
+
+def test_trainer_resumes_on_another_number_of_ranks(ranks, tmp_path):
+    options = {"checkpoint": save_checkpoint(tmp_path)}
+    expected = ranks(1).run(fit_one_layer, tmp_path / "first", options)[0]
+    resumed = ranks(2).run(fit_one_layer, tmp_path / "again", options, tmp_path / "first" / "checkpoint-1")[0]
+    torch.testing.assert_close(resumed, expected, **CLOSE)
+
+
+def rewards_of_dpo(folder, checkpoint):
+    choose({0: [1, 3]}, "nl4")
+    if torch.distributed.is_initialized():
+        os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
+    settings = {
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+    }
+    settings |= {"sync_ref_model": True, "ref_model_sync_steps": 1, "learning_rate": 1e-2}
+    data = Dataset.from_list([{"prompt": "a b", "chosen": " c d", "rejected": " e"}] * 16)
+    trainer = DPOTrainer(
+        load(checkpoint),
+        load(checkpoint),
+        DPOConfig(str(folder), **settings),
+        train_dataset=data,
+        processing_class=tiny_tokenizer(),
+    )
+    trainer.train()
+    return [entry["rewards/margins"] for entry in trainer.state.log_history[:2]]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_reference_starts_equal_to_the_policy_and_follows_it(ranks, tmp_path, size):
+    first, second = ranks(size).run(rewards_of_dpo, tmp_path, save_checkpoint(tmp_path))[0]
+    assert first == pytest.approx(0, abs=1e-6) and abs(second) > 1e-4
+
+
+def copy_adapter_as_trl_does(checkpoint):
+    _, model, _ = job = start(checkpoint, "qwen", "lora", {0: [1, 3]})
+    train_prepared(*job, range(1))
+    trained = logits_of(model)
+    assert len([name for name in job[0].get_state_dict(model, adapter_only=True) if ".experts." in name]) in (0, 8)
+    model.add_adapter("ref", model.peft_config["default"])
+    reshard(model)
+    for name, parameter in model.named_parameters():
+        if ".default." in name:
+            model.get_parameter(name.replace(".default.", ".ref.")).data.copy_(parameter.data)
+    model.set_adapter("ref")
+    torch.testing.assert_close(logits_of(model), trained)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_later_trainer_can_copy_the_adapter(ranks, tmp_path, size):
+    ranks(size).run(copy_adapter_as_trl_does, save_checkpoint(tmp_path))
 
 
 def refused(chosen, mode, message):

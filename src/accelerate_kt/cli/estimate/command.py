@@ -21,6 +21,7 @@ _COUNTS = {
     "machines": "machines of this kind",
     "tokens": "tokens in one forward pass of one rank: its batch size times the sequence length",
     "lora_rank": "rank of the adapters",
+    "kt_num_gpu_experts": "frozen experts of each layer that stay on each GPU",
 }
 _SWITCHES = {
     "gradient_checkpointing": "replay each layer in the backward pass",

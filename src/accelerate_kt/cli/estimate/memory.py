@@ -28,7 +28,7 @@ _GRADIENTS = 0.5  # that a layer's backward pass holds at once, as a share of th
 _NORM_BACKWARD = 5 * _FP32  # for each value of a norm that is written in torch
 _HIDDEN_STATES = 2  # copies of the hidden states outside any layer, such as their gradient
 _PROCESS = 0.5e9  # Python with torch, Transformers and PEFT
-_DEQUANTIZING = 8  # for each weight of a streamed group: its larger projection, twice in fp32 and once unpacked
+_DEQUANTIZING = 1.5  # for each weight of a streamed group: the index of each byte of its larger projection
 _FRAGMENTATION = 1.5  # on the host, freed temporaries leave gaps between the activations that are kept
 _CUDA_ON_HOST, _CUDA_ON_GPU = 1e9, 1e9  # allowances for CUDA's libraries and context, not measured
 
@@ -76,6 +76,11 @@ class Job:
     kt_trainable_experts: str | None = None  # as JSON
     trainable_share: float | None = None  # of each layer's experts, for a job whose choice is not known yet
     frozen_dense: bool = False
+    kt_num_gpu_experts: int = 0
+
+    @property
+    def streams(self) -> bool:
+        return self.kt_expert_device != "cpu" or self.kt_num_gpu_experts > 0
 
     @property
     def trains_dense(self) -> bool:
@@ -144,8 +149,12 @@ def estimate(shape: Shape, job: Job, has_gpu: bool) -> Estimate:
     of_ranks = {name: job.local_ranks * size for name, size in (offloaded if has_gpu else dense).items()}
     host = _added(_experts_on_machine(shape, job), of_ranks, {"Python and libraries": processes})
     gpu = dense | {"Python and libraries": _CUDA_ON_GPU} if has_gpu else {}
-    if has_gpu and job.kt_expert_device != "cpu":
+    if has_gpu and job.streams:
         host["Streaming"] = _streaming(shape, job)[0]
+    if has_gpu and job.kt_num_gpu_experts and job.has_frozen_experts:
+        shares = [(each, min(job.kt_num_gpu_experts, math.ceil(each.count / job.ranks))) for each in shape.experts]
+        resident = sum(each.weights.count * kept / each.count for each, kept in shares) * (1 + job.reference_model)
+        gpu["Experts"] = resident * bytes_per_weight(job.expert_format(shape))
 
     # Until `prepare`, every rank has all adapters and the dense part. In its saved type, that is a view of the file.
     copies = job.local_ranks if DTYPES[job.dtype] != shape.saved_as or shape.quantized_as else 1
@@ -163,16 +172,18 @@ def _streaming(shape: Shape, job: Job) -> tuple[float, float, float]:
     layer = max(shape.experts, key=lambda layer: layer.weights.count / layer.count)
     expert, storage = layer.weights.count / layer.count, job.expert_format(shape)
     group, trains = max(expert, min(STREAMED_WEIGHTS, layer.weights.count)), job.mode == "full"
-    master = _BF16 if job.is_lean else _FP32
+    master = min(_BF16 if job.is_lean else _FP32, job.value_bytes)
     transferred = group * (master if trains else bytes_per_weight(storage))
     dequantizes = isinstance(storage, Format) and job.has_frozen_experts
-    upcast = group * (job.value_bytes + trains * master)
+    upcast = group * job.value_bytes * (trains + (transferred < group * job.value_bytes))
     rows = min(job.tokens * layer.top_k, max(STREAMED_ROWS, job.tokens * job.ranks))
     # A group's inputs, outputs and their gradients, and the sums for all of this rank's tokens.
     activations = rows * (shape.hidden_size + layer.gate_up_size) * (2 * job.value_bytes + _FP32)
     activations += 2 * job.ranks * job.tokens * shape.hidden_size * _FP32
     working = upcast + max(activations, dequantizes * group * _DEQUANTIZING)
-    pinned = IN_FLIGHT * _pinned(transferred * (1 + trains))
+    # Weights that are page-locked where they lie pass through no buffer.
+    staged = 2 * transferred if trains else transferred if job.kt_expert_cache else 2 * rows * _FP32 + transferred / 32
+    pinned = IN_FLIGHT * _pinned(staged)
     return job.local_ranks * 2 * pinned, IN_FLIGHT * transferred, IN_FLIGHT * transferred + working
 
 
@@ -242,7 +253,7 @@ def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> tuple[Parts, Parts]
 
 def _phases(shape: Shape, job: Job, has_gpu: bool) -> Iterator[Parts]:
     """Yield what a rank holds beside its shards, at each moment that can be its peak."""
-    streams, slack = has_gpu and job.kt_expert_device != "cpu", 1 if has_gpu else _FRAGMENTATION
+    streams, slack = has_gpu and job.streams, 1 if has_gpu else _FRAGMENTATION
     idle, busy = ({"Streaming": size} if streams else {} for size in _streaming(shape, job)[1:])
     row = job.tokens * shape.hidden_size * job.value_bytes
     # With streaming, the experts' inputs stay on the GPU too.

@@ -95,6 +95,7 @@ def launch_command(job: Job) -> str:
         "main_process_ip": job.machines > 1 and "ADDRESS",
         "kt_expert_device": job.kt_expert_device != "cpu" and job.kt_expert_device,
         "kt_expert_weight_format": job.kt_expert_weight_format,
+        "kt_num_gpu_experts": job.kt_num_gpu_experts,
         "kt_expert_cache": job.kt_expert_cache,
         "kt_offload_dense": job.kt_offload_dense,
         "kt_activation_policy": job.retains and RETAIN,

@@ -59,7 +59,7 @@ inline void adamw_block(bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_
     put_stochastically(weights + at, weight - (weight * adam.decay + update), noise);
     noises[i] = (noise & 0xffff0000) | (noise * 0x9e3779b1u) >> 16;
   }
-  root_scale = widened(scales[1] = bound_of(most, 1));
+  root_scale = widened(scales[1] = (bound_of(most, 1) + 0x7f) & 0xff80);  // a power of two
   float inverse = root_scale > 0 ? 1 / root_scale : 0;
   most = Floats{};
   for (int i = 0; i < COUNT; i++) {

@@ -89,6 +89,11 @@ void dequantize_as(const Stack &stack, int64_t expert, int64_t row, int64_t firs
 #ifdef __AVX512BF16__
   if constexpr (BITS[E] == 4 && sizeof(T) == 2)
     if ((width | first | count) % 32 == 0) {
+      if (width == 32 && scale_element == BF16) {  // our own formats, in a loop without branches
+        for (int64_t done = 0; done < count; done += 32)
+          look_up<E>(from + done / 2, 32, scale_at(scales, BF16, (first + done) >> 5), to + done);
+        return;
+      }
       for (int64_t block = first / width, done = 0, end; done < count; block++, done = end) {
         end = std::min(count, (block + 1) * width - first);
         look_up<E>(from + done / 2, end - done, scale_at(scales, scale_element, block), to + done);

@@ -1,16 +1,16 @@
 // Grouped GEMM: all experts in one call. Weights are dequantized a cache-sized block at a time, and every thread takes
 // blocks of any expert. One thread sums each result, in a fixed order, so the number of threads never changes it.
-#include <omp.h>
-
-#include <atomic>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "adamw.h"
+#include "adapters.h"
 #include "amx.h"
+#include "dots.h"
 #include "registers.h"
 #include "swiglu.h"
+
+// The most rows of an expert that are multiplied as dot products. For more, packing its weights pays.
+template <class T> constexpr int64_t FEW_ROWS = ON_AMX<T> ? 6 : 48;
 
 // `inputs @ stack[expert].T`, or `inputs @ stack[expert]` if the stack's rows are summed over.
 struct Term {
@@ -25,11 +25,8 @@ struct Result {
   int64_t columns;
   const int64_t *order;
   const float *scales;
-};
-
-// A block of the result, which one thread computes: `rows` from `top`, and `columns` from `first`.
-struct Task {
-  int64_t group, top, rows, first, columns;
+  int64_t rows;   // of `values`, with `order`
+  float *parked;  // as large as the product, for the rows that cannot be added yet
 };
 
 template <class T, class To> void write(const Task &task, const Scratch &scratch, To *corner, int64_t stride) {
@@ -44,48 +41,33 @@ template <class T, class To> void write(const Task &task, const Scratch &scratch
   }
 }
 
-template <class T> void add_to_rows(const Task &task, const Scratch &scratch, const Result &result) {
-  auto place = [&](int64_t row) {
-    return (float *)result.values + result.order[task.top + row] * result.columns + task.first;
-  };
-  for (int64_t row = 0; row < task.rows; row++) {
-    const float *sums = scratch.sums + row * round_up(task.columns, PANEL<T>);
-    const float scale = result.scales ? result.scales[task.top + row] : 1;
-    float *to = place(row), *soon = place(std::min(row + AHEAD, task.rows - 1));
-    int64_t column = 0;
-    for (; column + LANES <= task.columns; column += LANES) {
-      __builtin_prefetch(soon + column, 1);
-      store(to + column, load<Floats>(to + column) + load<Floats>(sums + column) * scale);
-    }
-    for (; column < task.columns; column++) to[column] += sums[column] * scale;
+// Adds one row's `sums` to the result's row for it, from column `first`.
+inline void add_to_row(const Result &result, int64_t row, int64_t soon, const float *sums, int64_t first, int64_t columns) {
+  const float scale = result.scales ? result.scales[row] : 1;
+  float *to = (float *)result.values + result.order[row] * result.columns + first;
+  const float *ahead = (float *)result.values + result.order[soon] * result.columns + first;
+  int64_t column = 0;
+  for (; column + LANES <= columns; column += LANES) {
+    __builtin_prefetch(ahead + column, 1);
+    store(to + column, load<Floats>(to + column) + load<Floats>(sums + column) * scale);
   }
+  for (; column < columns; column++) to[column] = __builtin_fmaf(sums[column], scale, to[column]);
 }
 
-// Shares the tasks among the threads. `work` gets a task, and the one that the same thread will do after it, if any.
-template <class Work> void run(const std::vector<Task> &tasks, Scratch *scratches, int64_t threads, Work work) {
-  std::atomic<size_t> taken{0};
-#pragma omp parallel num_threads(threads) if (tasks.size() > 1)
-  for (size_t index = taken++, next; index < tasks.size(); index = next) {
-    const bool looks_ahead = index + 2 * threads < tasks.size();  // not near the end, where others would sit idle
-    if (looks_ahead) next = taken++;
-    work(tasks[index], looks_ahead && next < tasks.size() ? &tasks[next] : nullptr, scratches[omp_get_thread_num()]);
-    if (!looks_ahead) next = taken++;
-  }
-}
-
-// The columns of a task: fewer, when there are too few tasks to keep every thread busy.
-inline int64_t block_width(int64_t widest, int64_t columns, int64_t blocks_of_rows, int64_t threads) {
-  while (widest > 64 && blocks_of_rows * ceil_div(columns, widest) < 4 * threads) widest /= 2;
-  return widest;
-}
-
-// Cuts one expert's rows into tasks of at most `tallest` rows, of even heights.
-inline void add_tasks(std::vector<Task> &tasks, int64_t group, int64_t top, int64_t end, int64_t tallest,
-                      int64_t columns, int64_t width) {
-  const int64_t height = ceil_div(end - top, std::max<int64_t>(ceil_div(end - top, tallest), 1));
-  for (; top < end; top += height)
-    for (int64_t first = 0; first < columns; first += width)
-      tasks.push_back({group, top, std::min(height, end - top), first, std::min(width, columns - first)});
+// Adds the rows that were parked, in their order. Each thread takes some of the result's rows.
+inline void add_parked(const Result &result, int64_t rows, const std::vector<std::atomic<int64_t>> &added, int64_t width,
+                       Scratch *scratches, int64_t threads) {
+  int64_t top = rows;
+  for (auto &count : added) top = std::min<int64_t>(top, count);
+  if (top == rows) return;
+  run_evenly(result.rows, 1, scratches, threads, [&](int64_t low, int64_t high) {
+    for (int64_t row = top; row < rows; row++)
+      if (uint64_t(result.order[row] - low) < uint64_t(high - low))
+        for (int64_t first = 0, block = 0; first < result.columns; first += width, block++)
+          if (row >= added[block].load(std::memory_order_relaxed))
+            add_to_row(result, row, row, result.parked + row * result.columns + first, first,
+                       std::min(width, result.columns - first));
+  });
 }
 
 template <class T>
@@ -94,18 +76,31 @@ void gemm(const Term *terms, int64_t term_count, const int64_t *experts, const i
   constexpr int PAIR = 4 / sizeof(T);
   const int64_t widest = terms[0].sums_rows || ON_AMX<T> ? WIDEST : BLOCK_WORDS / DEEPEST;
   const int64_t deepest = BLOCK_WORDS / widest * PAIR;
-  const int64_t columns = result.columns, width = block_width(widest, columns, groups, threads);
+  // How a product is summed depends on its expert's rows, and not on how those were grouped or cut.
+  const int64_t columns = result.columns;
+  auto is_few = [&](int64_t group) { return starts[group + 1] - starts[group] <= FEW_ROWS<T>; };
+  auto takes_strips = [&](const Term &term, int64_t group) { return !ON_AMX<T> && term.sums_rows && is_few(group); };
+  auto takes_dots = [&](const Term &term, int64_t group) {
+    return !term.sums_rows && suits_dots<T>(term.inputs.columns) && (is_few(group) || (columns <= LANES && !ON_AMX<T>));
+  };
+  bool all_take_strips = true;
+  for (int64_t group = 0; group < groups; group++)
+    for (int64_t term = 0; term < term_count; term++) all_take_strips &= takes_strips(terms[term], group);
+  const int64_t width = block_width(all_take_strips ? WIDEST_STRIP : widest, columns, groups, threads);
   int64_t tallest = columns <= LANES ? TALLEST / 4 : TALLEST, row_words = 0;
   for (int64_t term = 0; term < term_count; term++) row_words += words_of<T>(terms[term].inputs.columns);
+  // A busy expert is split between threads, at the price of packing its weights again.
+  tallest = std::min(tallest, std::max(LOWEST, starts[groups] * ceil_div(columns, width) / (TASKS_PER_THREAD * threads)));
   if (ON_AMX<T>) tallest = std::min(tallest, LEFT_WORDS / row_words / 16 * 16);  // a task's rows are gathered whole
   for (int64_t thread = 0; thread < threads; thread++) scratches[thread].left_top = -1;
   std::vector<Task> tasks;
   for (int64_t group = 0; group < groups; group++)
     add_tasks(tasks, group, starts[group], starts[group + 1], tallest, columns, width);
+  balance(tasks, threads, [](const Task &task) { return task.rows; });
   std::vector<std::atomic<int64_t>> added(ceil_div(columns, width));  // rows, in each block of columns
 
   auto block_at = [&](const Task *task, int64_t done) {
-    if (!task) return Prefetch();
+    if (!task || takes_dots(terms[0], task->group) || takes_strips(terms[0], task->group)) return Prefetch();
     const Stack &stack = terms[0].stack;
     const int64_t expert = experts[task->group];
     if (terms[0].sums_rows)
@@ -117,6 +112,11 @@ void gemm(const Term *terms, int64_t term_count, const int64_t *experts, const i
     const bool has_rows = std::exchange(scratch.left_top, task.top) == task.top;
     for (const Term *term = terms; term < terms + term_count; term++) {
       const int64_t total = term->inputs.columns;
+      if (const bool dots = takes_dots(*term, task.group); dots || takes_strips(*term, task.group)) {
+        auto multiply = dots ? multiply_dots<T> : multiply_strips<T>;
+        multiply(term->inputs, term->stack, experts[task.group], task, term > terms, scratch);
+        continue;
+      }
       if constexpr (ON_AMX<T>)
         if (!has_rows) gather_tiles(term->inputs, task.top, task.rows, deepest, tiles);
       for (int64_t done = 0; done < total; done += deepest) {
@@ -135,22 +135,28 @@ void gemm(const Term *terms, int64_t term_count, const int64_t *experts, const i
       }
     }
     if (!result.order) return write<T>(task, scratch, (T *)result.values + task.top * columns + task.first, columns);
-    // Several experts add to one row. They take turns, in their own order.
+    // Several experts add to one row, in their own order. A task that is done out of turn parks its rows.
     std::atomic<int64_t> &turn = added[task.first / width];
-    while (turn.load(std::memory_order_acquire) != task.top) std::this_thread::yield();
-    add_to_rows<T>(task, scratch, result);
+    if (turn.load(std::memory_order_acquire) != task.top)
+      return write<T>(task, scratch, result.parked + task.top * columns + task.first, columns);
+    for (int64_t row = 0, stride = round_up(task.columns, PANEL<T>); row < task.rows; row++)
+      add_to_row(result, task.top + row, task.top + std::min(row + AHEAD, task.rows - 1), scratch.sums + row * stride,
+                 task.first, task.columns);
     turn.store(task.top + task.rows, std::memory_order_release);
   });
+  if (result.order) add_parked(result, starts[groups], added, width, scratches, threads);
 }
 
 template <class T, class To>
 void wgrad(Stack left, Stack right, const int64_t *experts, const int64_t *starts, int64_t groups, To *result,
-           Scratch *scratches, int64_t threads) {
+           const int64_t *strides, Scratch *scratches, int64_t threads) {
   constexpr int64_t PAIR = 4 / sizeof(T), deepest = BLOCK_WORDS / WIDEST * PAIR;
   const int64_t width = block_width(WIDEST, right.columns, groups * ceil_div(left.columns, WIDEST), threads);
+  const int64_t height = block_width(WIDEST, left.columns, groups * ceil_div(right.columns, width), threads);
   std::vector<Task> tasks;
   for (int64_t group = 0; group < groups; group++)
-    add_tasks(tasks, group, 0, left.columns, WIDEST, right.columns, width);
+    add_tasks(tasks, group, 0, left.columns, height, right.columns, width);
+  balance(tasks, threads, [&](const Task &task) { return starts[task.group + 1] - starts[task.group]; });
   run(tasks, scratches, threads, [&](const Task &task, const Task *, Scratch &scratch) {
     Stack a = left, b = right;
     const int64_t start = starts[task.group], end = a.rows = b.rows = starts[task.group + 1];
@@ -163,7 +169,7 @@ void wgrad(Stack left, Stack right, const int64_t *experts, const int64_t *start
       if constexpr (ON_AMX<T>) multiply_tiles(scratch.left, task.rows, words, task.columns, done > start, scratch);
       else multiply_block<T>(left_row, PANEL<T>, task.rows, words, task.columns, done > start, scratch);
     }
-    write<T>(task, scratch, result + (experts[task.group] * a.columns + task.top) * b.columns + task.first, b.columns);
+    write<T>(task, scratch, result + experts[task.group] * strides[0] + task.top * strides[1] + task.first, strides[1]);
   });
 }
 
@@ -198,9 +204,9 @@ void grouped_gemm(int64_t is_bf16, const Term *terms, int64_t term_count, const 
 
 // `result[expert] = left[its rows].T @ right[its rows]`
 void grouped_wgrad(int64_t is_bf16, const Stack *left, const Stack *right, const int64_t *experts,
-                   const int64_t *starts, int64_t groups, void *result, int64_t to_bf16, Scratch *scratches,
-                   int64_t threads) {
-#define WGRAD_TO(T, To) wgrad<T>(*left, *right, experts, starts, groups, (To *)result, scratches, threads)
+                   const int64_t *starts, int64_t groups, void *result, int64_t to_bf16, const int64_t *strides,
+                   Scratch *scratches, int64_t threads) {
+#define WGRAD_TO(T, To) wgrad<T>(*left, *right, experts, starts, groups, (To *)result, strides, scratches, threads)
 #define WGRAD(T) (to_bf16 ? WGRAD_TO(T, bf16) : WGRAD_TO(T, float))
   IN_TYPE(WGRAD);
 }
@@ -211,18 +217,41 @@ void dequantize(int64_t is_bf16, const Stack *stack, int64_t expert, void *resul
   IN_TYPE(DEQUANTIZE);
 }
 
-void swiglu(int64_t is_bf16, const void *gate_up, void *result, int64_t rows, int64_t width, Scratch *,
+void swiglu(int64_t is_bf16, const void *gate_up, void *result, int64_t rows, int64_t width, Scratch *scratches,
             int64_t threads) {
-#define SWIGLU(T) swiglu_rows((const T *)gate_up, (T *)result, rows, width, threads)
+#define SWIGLU(T) swiglu_rows((const T *)gate_up, (T *)result, rows, width, scratches, threads)
   IN_TYPE(SWIGLU);
 }
 
 void swiglu_backward(int64_t is_bf16, const void *gate_up, const float *scales, const void *grad, void *grad_gate_up,
-                     float *grad_scales, int64_t rows, int64_t width, Scratch *, int64_t threads) {
+                     float *grad_scales, int64_t rows, int64_t width, Scratch *scratches, int64_t threads) {
 #define BACKWARD(T) \
   swiglu_rows_backward((const T *)gate_up, scales, (const T *)grad, (T *)grad_gate_up, grad_scales, rows, width, \
-                       threads)
+                       scratches, threads)
   IN_TYPE(BACKWARD);
+}
+
+void transposed(int64_t, const float *from, float *to, int64_t rows, int64_t columns, float scale, Scratch *scratches,
+                int64_t threads) {
+  transpose_scaled(from, to, rows, columns, scale, scratches, threads);
+}
+
+void low_rank(int64_t is_bf16, const Stack *inputs, const Factor *factors, int64_t rank, float scale, const int64_t *experts,
+              const float *scales, const int64_t *order, float *sums, Scratch *scratches, int64_t threads) {
+  std::vector<float> each(inputs->rows, scale);
+  for (int64_t row = 0; scales && row < inputs->rows; row++) each[row] *= scales[row];
+#define LOW_RANK(T) add_low_rank<T>(*inputs, factors[0], factors[1], rank, experts, each.data(), order, sums, scratches, threads)
+  IN_TYPE(LOW_RANK);
+}
+
+// See `trace`. `stop_trace` copies at most `most` entries, and returns how many there were.
+void start_trace() { trace = new std::vector<int64_t>; }
+
+int64_t stop_trace(int64_t *entries, int64_t most) {
+  const int64_t count = trace->size();
+  std::copy_n(trace->begin(), std::min(count, most), entries);
+  delete std::exchange(trace, nullptr);
+  return count;
 }
 
 void adamw_step(int64_t, bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_t *roots, bf16 *scales, int64_t experts,

@@ -56,6 +56,12 @@ __attribute__((always_inline)) inline void transpose(Words (&square)[LANES]) {
   }
 }
 
+// A vector of words from one row of fp32, or from two of bf16.
+template <class T> Words interleaved(const T *const *rows, int64_t column) {
+  if constexpr (sizeof(T) == 4) return load<Words>(rows[0] + column);
+  else return from_halves(rows[0] + column) | from_halves(rows[1] + column) << 16;
+}
+
 // Packs panels of `depth` rows from `top` and `count` columns from `first`, when rows are summed over.
 template <class T>
 void pack_rows(const Stack &stack, int64_t expert, int64_t top, int64_t depth, int64_t first, int64_t count,
@@ -69,11 +75,8 @@ void pack_rows(const Stack &stack, int64_t expert, int64_t top, int64_t depth, i
       for (int64_t byte = 0; byte < count * BITS[stack.element] / 8; byte += 64) __builtin_prefetch(soon + byte);
       rows[i] = read_row(stack, expert, top + word * PAIR + i, first, count, padded, (T *)scratch.rows[i]);
     }
-    for (int64_t column = 0; column < padded; column += LANES) {
-      Words packed = PAIR == 1 ? load<Words>(rows[0] + column)
-                               : from_halves(rows[0] + column) | from_halves(rows[PAIR - 1] + column) << 16;
-      store(panels + (column / WIDTH * words + word) * WIDTH + column % WIDTH, packed);
-    }
+    for (int64_t column = 0; column < padded; column += LANES)
+      store(panels + (column / WIDTH * words + word) * WIDTH + column % WIDTH, interleaved(rows, column));
   }
 }
 

@@ -1,6 +1,6 @@
 // `silu(gate) * up` and its gradient, each in one pass. A row of `gate_up` holds `gate`, then `up`.
 #pragma once
-#include "dequantize.h"
+#include "tasks.h"
 
 // The sigmoid, within 3e-7 of its value: 2 to the nearest whole power, times a Taylor series for the rest.
 inline Floats sigmoid(Floats x) {
@@ -16,21 +16,22 @@ inline Floats sigmoid(Floats x) {
 template <class T> Floats read(const T *from) { return unpack<sizeof(T) == 4 ? FP32 : BF16>((const char *)from); }
 
 // `width` is a multiple of LANES.
-template <class T> void swiglu_rows(const T *gate_up, T *result, int64_t rows, int64_t width, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
-  for (int64_t row = 0; row < rows; row++)
-    for (int64_t out = row * width, in = 2 * out; out < (row + 1) * width; out += LANES, in += LANES) {
-      const Floats gate = read(gate_up + in);
-      put(result + out, gate * sigmoid(gate) * read(gate_up + in + width));
-    }
+template <class T>
+void swiglu_rows(const T *gate_up, T *result, int64_t rows, int64_t width, Scratch *scratches, int64_t threads) {
+  run_evenly(rows, (1 << 14) / width, scratches, threads, [=](int64_t row, int64_t end) {
+    for (; row < end; row++)
+      for (int64_t out = row * width, in = 2 * out; out < (row + 1) * width; out += LANES, in += LANES) {
+        const Floats gate = read(gate_up + in);
+        put(result + out, gate * sigmoid(gate) * read(gate_up + in + width));
+      }
+  });
 }
 
 // `grad` is that of the result times each row's scale.
 template <class T>
 void swiglu_rows_backward(const T *gate_up, const float *scales, const T *grad, T *grad_gate_up, float *grad_scales,
-                          int64_t rows, int64_t width, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
-  for (int64_t row = 0; row < rows; row++) {
+                          int64_t rows, int64_t width, Scratch *scratches, int64_t threads) {
+  auto one_row = [=](int64_t row) {
     Floats sums = {};
     const float scale = scales[row];
     for (int64_t out = row * width, in = 2 * out; out < (row + 1) * width; out += LANES, in += LANES) {
@@ -43,5 +44,8 @@ void swiglu_rows_backward(const T *gate_up, const float *scales, const T *grad, 
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
     grad_scales[row] = sum;
-  }
+  };
+  run_evenly(rows, (1 << 14) / width, scratches, threads, [&](int64_t row, int64_t end) {
+    while (row < end) one_row(row++);
+  });
 }

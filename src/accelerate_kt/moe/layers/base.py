@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.moe.layers.lean import accumulating_stochastically
 from accelerate_kt.moe.layers.split import Split
+from accelerate_kt.moe.layers.usage import Usage
+from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.streaming import Streamer
 from accelerate_kt.moe.weights.lazy import LazyParameter
 from accelerate_kt.moe.weights.prefetch import Prefetcher
@@ -58,10 +60,14 @@ class ExpertLayer(ABC):
         self.caches_activations = False  # under gradient checkpointing
         self.is_prepared = False  # whether `prepare` has seen it
         self.streamer: Streamer | None = None
+        self.usage = Usage(num_experts)
+        self.gpu_experts: list[int] = []  # of this rank's, for `kt_num_gpu_experts`
+        self.awaits_routing = False  # those are a guess, which the next pass corrects
         self.is_lean = False  # `kt_expert_optimizer`
         self.chosen: list[int] | None = None  # by `kt_trainable_experts`
+        self.is_chosen_in_full = False  # and not for LoRA. Those experts are never quantized.
         self.splits: dict[Slot, Split] = {}  # of stacked parameters, by their chosen part
-        self._unchosen: list[Slot] = []
+        self.unchosen: list[Slot] = []
 
     @property
     def local_experts(self) -> range:
@@ -80,7 +86,8 @@ class ExpertLayer(ABC):
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
         """Run some of this rank's experts on `tokens` seeded tokens each, forward and backward, to check or time them.
 
-        Returns the outputs, the tokens' gradient and a bias's gradient, on the host.
+        They have the job's format, and the gradients of its adapters or weights are computed too. Returns
+        the outputs, the tokens' gradient and a bias's gradient, on the host.
         """
 
     @abstractmethod
@@ -91,14 +98,31 @@ class ExpertLayer(ABC):
     def separate(self, experts: list[int]) -> list[Slot]:
         """Give these experts their own parameters, if they share any that train. Returns the others' slots."""
 
-    def choose(self, experts: list[int]) -> None:
-        """Train only these experts from now on."""
-        self._unchosen, self.chosen = self.separate(experts), experts
+    @abstractmethod
+    def keep_on_gpu(self, experts: list[int]) -> None:
+        """Copy these of this rank's experts to the streamer's device, in place of any others, and run them there."""
+
+    @abstractmethod
+    def frozen_experts(self) -> list[int]:
+        """Return this rank's experts whose matrices do not train."""
+
+    def keep_busiest_on_gpu(self, count: int) -> None:
+        """Keep the frozen experts on the GPU that have had the most tokens so far."""
+        self.awaits_routing = not self.usage.load.any()
+        if (
+            busiest := sorted(sorted(self.frozen_experts(), key=lambda e: -self.usage.load[e])[:count])
+        ) != self.gpu_experts:
+            self.keep_on_gpu(busiest)
+
+    def choose(self, experts: list[int], in_full: bool) -> None:
+        """Train only these experts from now on: their own weights if `in_full`, and else their adapters."""
+        self.chosen, self.is_chosen_in_full = experts, in_full
+        self.unchosen = self.separate(experts)
         self.freeze_unchosen()
 
     def freeze_unchosen(self) -> None:
         """Freeze the experts that were not chosen. PEFT unfreezes an adapter whenever it enables that again."""
-        for slot in self._unchosen:
+        for slot in self.unchosen:
             if slot.parameter.requires_grad:
                 slot.parameter.requires_grad_(False)
 
@@ -169,23 +193,35 @@ class ExpertLayer(ABC):
     def _trial_size(self, weights: int) -> int:
         return min(len(self.local_experts), max(1, _TRIAL_WEIGHTS // weights))
 
+    def _as_in_job(self, weight: Weights, count: int, trains: bool, rank: int) -> Projection:
+        """Return a projection of the first experts of `weight`, with an adapter of `rank` and the job's gradients."""
+        weight, generator = weight[:count], torch.Generator().manual_seed(0)
+        if trains and isinstance(weight, Tensor):
+            weight = weight.detach().requires_grad_()
+        if not rank:
+            return Projection(weight)
+        sizes = weight.shape[2], weight.shape[1]
+        a, b = (torch.randn(count, rank + rank % 2, n, generator=generator, device="cpu").float() / n for n in sizes)
+        return Projection(weight, None, a.requires_grad_(), b.mT.requires_grad_())
+
     def _run_trial(
         self,
         run: Callable[[Tensor, Tensor], Tensor],
-        weight: Weights,
+        projections: list[Projection],
         tokens: int,
         dtype: torch.dtype,
         streamer: Streamer | None,
     ) -> list[Tensor]:
-        """Do a `trial` with `run`, which takes tokens [tokens, in] and a bias [experts, out] for `weight`."""
-        generator = torch.Generator().manual_seed(0)
+        """Do a `trial` with `run`, which takes tokens [tokens, in] and the first projection's bias."""
+        generator, weight = torch.Generator().manual_seed(0), projections[0].weight
         inputs = torch.randn(tokens, weight.shape[2], generator=generator, device="cpu").to(dtype)
         bias = torch.zeros(weight.shape[:2], device="cpu", requires_grad=True)
+        trained = [each for projection in projections for each in projection if getattr(each, "requires_grad", False)]
         with torch.enable_grad():
             inputs = inputs.to("cpu" if streamer is None else streamer.device).requires_grad_()
             outputs = run(inputs, bias)
-            grads = torch.autograd.grad(outputs, [inputs, bias], outputs.detach())
-        return [tensor.detach().cpu() for tensor in (outputs, *grads)]
+            grads = torch.autograd.grad(outputs, [inputs, bias, *cast(list[Tensor], trained)], outputs.detach())
+        return [tensor.detach().cpu() for tensor in (outputs, *grads[:2])]
 
     def trains(self) -> bool:
         """Whether any weight, bias or adapter has `requires_grad`."""

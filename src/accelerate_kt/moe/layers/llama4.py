@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class Llama4Experts(GroupedExperts):
 
     def __init__(self, name: str, module: nn.Module, up: str, lora_wrappers: list[nn.Module], block: nn.Module) -> None:
         _require_same_results(next(kind for kind in type(block).__mro__ if kind.__module__ == _MODULE))
-        self._block = block
+        self._block, self.rows_per_token = block, cast(int, block.top_k)
         super().__init__(name, module, up, lora_wrappers)
 
     def find_formula(self) -> Formula:
@@ -51,7 +51,7 @@ class Llama4Experts(GroupedExperts):
         return _FORMULA
 
     def interface(self) -> RoutedForward:
-        return self._run
+        return functools.partial(self._run, count=0)
 
     def watching_routing(self, watch: Callable[[Tensor], None]) -> AbstractContextManager[object]:
         block: Any = self._block  # whose own code, before `take_over`, gives its experts no indices

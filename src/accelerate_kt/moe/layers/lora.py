@@ -7,7 +7,6 @@ PEFT stores all E experts' factors in two matrices, A [E * r, in] and B [out, r 
 import bisect
 import copy
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from accelerate_kt.kernels.grouped_gemm import transposed
 from accelerate_kt.moe.layers.base import ExpertLayer, Slot
+from accelerate_kt.moe.ops.few_tokens import Adapter
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.parallel.dispatcher import Exchange
 from accelerate_kt.moe.parallel.sharding import local
@@ -79,18 +80,35 @@ class GroupedLora:
 
     def added_to(self, projection: Projection, name: str, is_transposed: bool, exchange: Exchange | None) -> Projection:
         """Return `projection` with the factors of all active adapters on the weight `name`, joined along the rank."""
-        pairs = []
-        for wrapper, adapter in self._active:
-            if wrapper.parameter_name == name:
-                left, right = self._factors(wrapper, adapter, exchange)
-                pairs.append((right.mT, left.mT) if is_transposed else (left, right))
+        pairs = [
+            self._oriented(wrapper, *self._factors(wrapper, adapter, exchange), is_transposed)
+            for wrapper, adapter in self._active
+            if wrapper.parameter_name == name
+        ]
         if not pairs:
             return projection
-        if sum(right.shape[1] for _, right in pairs) % 2:  # the compiled kernel takes bf16 in pairs
-            pairs.append((torch.zeros_like(pairs[0][0][:, :, :1]), torch.zeros_like(pairs[0][1][:, :1])))
-        # Both lie with the rank outermost, so that their rows are long.
-        a, b = torch.cat([right for _, right in pairs], 1), torch.cat([left.mT for left, _ in pairs], 1)
-        return projection._replace(lora_a=a.contiguous(), lora_b=b.contiguous().mT)
+        if sum(a.shape[1] for a, _ in pairs) % 2:  # the compiled kernel takes bf16 in pairs
+            pairs.append((torch.zeros_like(pairs[0][0][:, :1]), torch.zeros_like(pairs[0][1][:, :1])))
+        a, b = pairs[0] if len(pairs) == 1 else (torch.cat(factors, 1) for factors in zip(*pairs, strict=True))
+        return projection._replace(lora_a=a, lora_b=b.mT)
+
+    def for_few(self, name: str, is_transposed: bool, exchange: Exchange | None, used: list[int]) -> list[Adapter]:
+        """Return the active adapters on the weight `name`, as PEFT holds them. Only the `used` experts' are valid."""
+        return [
+            Adapter(*self._oriented(w, *self._factors(w, adapter, exchange, used), is_transposed), w.scaling[adapter])
+            for w, adapter in self._active
+            if w.parameter_name == name
+        ]
+
+    def rank_on(self, name: str) -> int:
+        """Return the total rank of the adapters that are switched on for the weight `name`."""
+        wrappers = [wrapper for wrapper in self._wrappers if wrapper.parameter_name == name]
+        return sum(wrapper.r.get(adapter, 0) for wrapper in wrappers for adapter in wrapper.active_adapters)
+
+    @staticmethod
+    def _oriented(wrapper: "ParamWrapper", a: Tensor, b: Tensor, is_transposed: bool) -> tuple[Tensor, Tensor]:
+        """Order PEFT's A and B as the factor that meets a projection's input, and the one that gives its output."""
+        return (a, b) if wrapper._did_swap_in_out_features != is_transposed else (b, a)
 
     def dropout_on(self, name: str) -> float:
         """Return the probability with which the active adapters on the weight `name` drop an input, in this pass."""
@@ -119,45 +137,50 @@ class GroupedLora:
         return like_shard(product.to(weight.dtype), weight)
 
     def _product(self, wrapper: "ParamWrapper", adapter: str, exchange: Exchange | None = None) -> Tensor:
-        left, right = self._factors(wrapper, adapter, exchange)
-        return left.float() @ right.float()
+        right, left = self._oriented(wrapper, *self._factors(wrapper, adapter, exchange), False)
+        return left.float().mT @ right.float()
 
-    def _factors(self, wrapper: "ParamWrapper", adapter: str, exchange: Exchange | None) -> tuple[Tensor, Tensor]:
-        """Return this rank's factors, [experts, m, rank] and [experts, rank, n], for a weight [experts, m, n]."""
-        layer, factors = self._layer, (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
-        parts = [layer.local_experts] if exchange is None else exchange.ranks.parts(layer.num_experts)
-        splits = [layer.splits[slot] for slot in map(_slot_of, factors) if slot in layer.splits]
-        if splits:
-            chosen, own = splits[0].selection.experts, layer.local_experts
-            rows = [range(bisect.bisect_left(chosen, p.start), bisect.bisect_left(chosen, p.stop)) for p in parts]
-            places = torch.tensor([e - own.start for e in chosen if e in own], dtype=torch.long, device="cpu")
-            frozen = self._own([split.frozen.parameter for split in splits], adapter, parts, exchange)
-            trained = self._own([*map(_weight_of, factors)], adapter, rows, exchange)
-            a, b = (rest.to(part.dtype).index_copy(0, places, part) for rest, part in zip(frozen, trained, strict=True))
-        else:
-            a, b = self._own([*map(_weight_of, factors)], adapter, parts, exchange)
-        b = b * wrapper.scaling[adapter]
-        return (b, a) if wrapper._did_swap_in_out_features else (a.mT, b.mT)
-
-    def _own(
-        self, factors: Sequence[Tensor], adapter: str, parts: list[range], exchange: Exchange | None
+    def _factors(
+        self, wrapper: "ParamWrapper", adapter: str, exchange: Exchange | None, used: list[int] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Take this rank's experts from PEFT's A and B, as [experts, rank, in] and [experts, out, rank].
+        """Return this rank's part of A and of B, each as [experts, rank, length]. B is scaled, and its rows contiguous.
 
-        `parts` has each rank's experts, out of those that the factors hold.
+        Given the `used` experts, B is left as it is instead, and only their part of it is valid.
         """
-        (a, b), count = factors, parts[-1].stop
-        rank = len(a) // count
-        if exchange is None:
-            b = _by_expert(b, count).mT
-        elif isinstance(a, DTensor) and isinstance(b, DTensor):
-            a, b = _fetch_rows_of_a(a, parts, exchange), _fetch_columns_of_b(b, parts, exchange)
-        else:
+        layer, factors = self._layer, (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
+        if not (exchange is None or all(isinstance(_weight_of(factor), DTensor) for factor in factors)):
             raise RuntimeError(
-                f"Adapter `{adapter}` was added to `{self._layer.name}` after its experts were split between ranks. "
+                f"Adapter `{adapter}` was added to `{layer.name}` after its experts were split between ranks. "
                 "Add every adapter before `prepare`."
             )
-        return a.unflatten(0, (len(b), rank)), b
+        parts = [layer.local_experts] if exchange is None else exchange.ranks.parts(layer.num_experts)
+        scale = wrapper.scaling[adapter] if used is None else 1
+        if not (splits := [layer.splits[slot] for slot in map(_slot_of, factors) if slot in layer.splits]):
+            return _own([*map(_weight_of, factors)], scale, parts, exchange, used)
+        chosen, own = splits[0].selection.experts, layer.local_experts
+        rows = [range(bisect.bisect_left(chosen, p.start), bisect.bisect_left(chosen, p.stop)) for p in parts]
+        places = torch.tensor([e - own.start for e in chosen if e in own], dtype=torch.long, device="cpu")
+        frozen = _own([split.frozen.parameter for split in splits], scale, parts, exchange)
+        trained = _own([*map(_weight_of, factors)], scale, rows, exchange)
+        a, b = (rest.to(part.dtype).index_copy(0, places, part) for rest, part in zip(frozen, trained, strict=True))
+        return a, b
+
+
+def _own(
+    factors: Sequence[Tensor],
+    scale: float,
+    parts: list[range],
+    exchange: Exchange | None,
+    used: list[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Do what `_factors` does, given each rank's experts in `parts`, out of those that the factors hold."""
+    (a, b), count = factors, parts[-1].stop
+    rank = a.shape[0] // count
+    if exchange is None:
+        b = _by_expert(b, count, scale) if used is None else b.view(-1, rank, count).permute(2, 1, 0)
+    else:
+        a, b = _fetch_rows_of_a(a, parts, exchange), _fetch_columns_of_b(b, scale, parts, exchange, used)
+    return a.view(b.shape[0], rank, a.shape[1]), b
 
 
 def _slot_of(factor: nn.Module) -> Slot:
@@ -168,26 +191,23 @@ def _weight_of(factor: Any) -> Tensor:
     return factor.weight
 
 
-def _by_expert(b: Tensor, num_experts: int) -> Tensor:
-    """Turn PEFT's B [out, rank * experts] into [experts, rank, out]."""
-    return _Transposed.apply(b).unflatten(0, (b.shape[1] // num_experts, num_experts)).transpose(0, 1)
+def _by_expert(b: Tensor, num_experts: int, scale: float) -> Tensor:
+    """Turn PEFT's B [out, rank * experts] into [experts, rank, out], times `scale`."""
+    return _Transposed.apply(b, scale).unflatten(0, (b.shape[1] // num_experts, num_experts)).transpose(0, 1)
 
 
 class _Transposed(torch.autograd.Function):
-    """Transposes a matrix in strips. Rows as long as B's collide in the cache, which makes `.T.contiguous()` slow."""
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return transposed(matrix.contiguous(), scale).detach()
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        (rows, columns), height = matrix.shape, math.gcd(len(matrix), 16)
-        strips = matrix.reshape(rows // height, height, columns).mT.contiguous()
-        return strips.transpose(0, 1).reshape(columns, rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _Transposed.apply(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Transposed.apply(grad, ctx.scale), None
 
 
-def _fetch_rows_of_a(a: DTensor, parts: list[range], exchange: Exchange) -> Tensor:
+def _fetch_rows_of_a(a: Tensor, parts: list[range], exchange: Exchange) -> Tensor:
     """Collect the rows of A that belong to this rank's experts: [experts * rank, in]."""
     ranks, rank = exchange.ranks, len(a) // parts[-1].stop
     stored = ranks.parts(len(a))
@@ -198,16 +218,24 @@ def _fetch_rows_of_a(a: DTensor, parts: list[range], exchange: Exchange) -> Tens
     return exchange.send(local(a), sent, [_overlap(rows, needed[ranks.rank]) for rows in stored])
 
 
-def _fetch_columns_of_b(b: DTensor, parts: list[range], exchange: Exchange) -> Tensor:
-    """Collect B for this rank's experts, [experts, out, rank]. Each rank stores some of its rows for all experts."""
-    ranks, num_experts = exchange.ranks, parts[-1].stop
-    rank = b.shape[1] // num_experts
-    rows = [len(part) for part in ranks.parts(len(b))]
-    experts = [len(part) for part in parts]
-    by_expert = _by_expert(local(b), num_experts).reshape(-1, rank)
+def _fetch_columns_of_b(
+    b: Tensor, scale: float, parts: list[range], exchange: Exchange, used: list[int] | None
+) -> Tensor:
+    """Collect B for this rank's experts, [experts, rank, out]. Each rank stores some of its rows for all experts."""
+    ranks, num_experts, own = exchange.ranks, parts[-1].stop, parts[exchange.ranks.rank]
+    rank, rows = b.shape[1] // num_experts, [len(part) for part in ranks.parts(len(b))]
+    if used is None:
+        sent, experts = _by_expert(local(b), num_experts, scale), [len(part) for part in parts]
+    else:
+        sent = local(b).view(-1, rank, num_experts)[:, :, used].permute(2, 1, 0)
+        experts = [sum(expert in part for expert in used) for part in parts]
     received = [experts[ranks.rank] * count for count in rows]
-    pieces = exchange.send(by_expert, [count * rows[ranks.rank] for count in experts], received).split(received)
-    return torch.cat([piece.view(experts[ranks.rank], rank, n) for piece, n in zip(pieces, rows, strict=True)], 2).mT
+    pieces = exchange.send(sent.reshape(-1, rank), [n * rows[ranks.rank] for n in experts], received).split(received)
+    whole = torch.cat([piece.view(experts[ranks.rank], rank, n) for piece, n in zip(pieces, rows, strict=True)], 2)
+    if used is None:
+        return whole
+    places = torch.tensor([expert - own.start for expert in used if expert in own], dtype=torch.long, device="cpu")
+    return whole.new_empty(len(own), rank, len(b)).index_copy_(0, places, whole)
 
 
 def _overlap(first: range, second: range) -> int:

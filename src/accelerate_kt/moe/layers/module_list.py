@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,8 @@ from accelerate_kt.moe.layers.placement import keep_on_host, remove_offload_hook
 from accelerate_kt.moe.ops.autograd import Options, linear
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.recompute import ActivationCache
-from accelerate_kt.moe.ops.streaming import Streamer
+from accelerate_kt.moe.ops.streaming import Resident, Streamer
+from accelerate_kt.moe.ops.transfer import transfer
 from accelerate_kt.moe.parallel.dispatcher import Exchange, holds_float_tensor
 from accelerate_kt.moe.weights.storage import local_weights
 from accelerate_kt.patches.instances import EXPERT_FORWARD, EXPERT_LINEAR_FORWARD
@@ -55,6 +57,8 @@ class ModuleListExperts(ExpertLayer):
         self._exchange: Exchange | None = None
         self._needs_grad = False
         self._streamer: Streamer | None = None  # for the expert that is running
+        self._residents: dict[Slot, Resident] = {}
+        self._tokens, self._loads = 0, np.zeros((2, self.num_experts), np.int64)  # of this pass: this rank's, and all
         self.require_understood(
             [*module.named_parameters(), *module.named_buffers()], [slot.parameter for slot in self.slots()]
         )
@@ -117,22 +121,41 @@ class ModuleListExperts(ExpertLayer):
         projection = Projection(local_weights(self.weight_for_pass(slot)), None if bias is None else bias[None])
         placed = input.cpu() if self._streamer is None else input
         options = Options(self._streamer, cache if self.caches_activations else None)
+        if self._streamer is not None and not slot.parameter.requires_grad:
+            options = options._replace(resident=self._residents.get(slot))
         return linear(placed, projection, options).to(input.device)
 
     def trial(self, tokens: int, dtype: torch.dtype, streamer: Streamer | None) -> list[Tensor]:
-        held = [slot.parameter.detach() for slot in self.matrix_slots() if slot.expert in self.local_experts]
-        alike = [Projection(local_weights(weight)) for weight in held if weight.shape == held[0].shape]
+        own = [slot for slot in self.slots() if slot.expert in self.local_experts and slot.name == "weight"]
+        held = [slot.parameter for slot in own if not slot.is_adapter]
+        alike = [weight for weight in held if weight.shape == held[0].shape][: self._trial_size(held[0].numel())]
+        rank = max((min(slot.parameter.shape) for slot in own if slot.is_adapter), default=0)
+        chosen = [self._as_in_job(local_weights(each.detach()), 1, each.requires_grad, rank) for each in alike]
 
         def on(inputs: Tensor, bias: Tensor) -> Tensor:
-            chosen = alike[: self._trial_size(held[0].numel())]
             return torch.stack([linear(inputs, each._replace(bias=bias), Options(streamer)) for each in chosen]).mean(0)
 
-        return self._run_trial(on, alike[0].weight, tokens, dtype, streamer)
+        return self._run_trial(on, chosen, tokens, dtype, streamer)
+
+    def frozen_experts(self) -> list[int]:
+        trained = {slot.expert for slot in self.matrix_slots() if slot.parameter.requires_grad}
+        return [expert for expert in self.local_experts if expert not in trained]
+
+    def keep_on_gpu(self, experts: list[int]) -> None:
+        assert self.streamer is not None
+        # No later pass corrects the choice: one that checkpointing replays must find each expert where it was.
+        self.gpu_experts, self.awaits_routing = experts, False
+        self._residents = {slot: Resident(self.streamer, [0]) for slot in self.matrix_slots() if slot.expert in experts}
+        for slot, resident in self._residents.items():
+            resident.hold([local_weights(slot.parameter)])
 
     @torch.compiler.disable
     def _enter_block(self, block: nn.Module, args: tuple[object, ...]) -> None:
         self._take_back()
         self.freeze_unchosen()
+        self.usage.begin_pass()
+        self._tokens = next((each.shape[:-1].numel() for each in args if isinstance(each, Tensor)), 0)
+        self._loads[:] = 0
         # As for grouped experts, but the block's top-k is unknown.
         self._uses_most = any(isinstance(t, Tensor) and t.shape[:-1].numel() >= self.num_experts for t in args)
         if self._uses_most:
@@ -150,6 +173,7 @@ class ModuleListExperts(ExpertLayer):
             )
         output = self._serve_until_all_arrive(block, output)
         self._exchange = None
+        self.usage.add(self._tokens, own := self._loads[0], own if self.ranks is None else self._loads[1])
         hidden_states = output[0] if isinstance(output, tuple | list) and output else output
         if self._uses_most and isinstance(hidden_states, Tensor):
             self.prefetcher.before_backward_of(hidden_states)
@@ -175,9 +199,10 @@ class ModuleListExperts(ExpertLayer):
         if len(arguments) != 1:
             raise TypeError(f"The expert engine needs each expert in `{self.name}` to be called with its tokens alone.")
         (tokens,) = arguments
+        self._loads[0, expert] += tokens.shape[:-1].numel()
         if self.ranks is None:
             return self._run(expert, tokens.to(precision_of(tokens)))
-        inputs = tokens.to(precision_of(tokens)).to(self.token_device)
+        (inputs,) = transfer(self.token_device, tokens.to(precision_of(tokens)))
         if self._exchange is None:
             raise RuntimeError(
                 f"An expert in `{self.name}` was called from outside its {type(self.block).__name__}. With experts "
@@ -185,16 +210,17 @@ class ModuleListExperts(ExpertLayer):
             )
         request = _Request(expert, tuple(inputs.shape), inputs.dtype)
         requests = self._exchange.agree(request, inputs.requires_grad or self._needs_grad)
-        return self._serve(self._exchange, requests, inputs).to(tokens.device)
+        return transfer(tokens.device, self._serve(self._exchange, requests, inputs))[0]
 
     def _run(self, expert: int, inputs: Tensor) -> Tensor:
         is_streamed = self.streamer is not None and inputs.shape[:-1].numel() >= max(self.streamer.threshold, 1)
+        is_streamed |= expert in self.gpu_experts and inputs.numel() > 0
         module = list(self.module.children())[expert]
         self._streamer, self._is_running = self.streamer if is_streamed else None, True
         try:
-            placed = inputs.to(self._place_for(module, inputs))
+            (placed,) = transfer(self._place_for(module, inputs), inputs)
             with without_autocast(placed):
-                return module.forward(placed).to(inputs.dtype).to(inputs.device)
+                return transfer(inputs.device, module.forward(placed).to(inputs.dtype))[0]
         finally:
             self._streamer, self._is_running = None, False
 
@@ -227,6 +253,8 @@ class ModuleListExperts(ExpertLayer):
         ranks = exchange.ranks
         nothing = torch.empty(0, device=self.token_device, dtype=next(filter(None, requests)).dtype)
         own = requests[ranks.rank]
+        for each in filter(None, requests):
+            self._loads[1, each.expert] += math.prod(each.shape[:-1])
         is_owner = [own is not None and own.expert in part for part in ranks.parts(self.num_experts)]
         served = [r if r is not None and r.expert in self.local_experts else None for r in requests]
 

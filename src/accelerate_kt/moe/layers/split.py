@@ -45,12 +45,13 @@ class Selection(NamedTuple):
         return whole
 
     def joined(self, frozen: Tensor, part: Tensor) -> Tensor:
-        """Return `frozen` with `part` in its place, in the dtype of `part`. Matrices are read only when used."""
+        """Return `frozen` with `part` in its place. Matrices are read only when they are used."""
+        dtype = torch.promote_types(frozen.dtype, part.dtype)
         if part.ndim < 3:
-            return self.put(frozen.detach().to(part.dtype, copy=True), part.detach())
+            return self.put(frozen.detach().to(dtype, copy=True), part.detach().to(dtype))
         rows = {expert: row for row, expert in enumerate(self.experts)}
         storage = Overlaid(
-            shape=frozen.shape, dtype=part.dtype, matrices=part.detach(), digest_parts={}, rows=rows, rest=frozen
+            shape=frozen.shape, dtype=dtype, matrices=part.detach(), digest_parts={}, rows=rows, rest=frozen
         )
         return LazyParameter(storage, False, is_view=True)
 

@@ -32,10 +32,11 @@ from accelerate_kt.moe.ops.recompute import (
     saved_routed,
     saved_weights,
 )
-from accelerate_kt.moe.ops.schedule import HOST, DeviceExecutor, Executor, Step, schedule
+from accelerate_kt.moe.ops.schedule import HOST, DeviceExecutor, Executor, ResidentExecutor, Step, schedule
+from accelerate_kt.moe.ops.transfer import transfer
 from accelerate_kt.moe.parallel.dispatcher import TokenDispatcher
 from accelerate_kt.quantization.base import Weights
-from accelerate_kt.utils.host_memory import empty_beside, recycled_on_host
+from accelerate_kt.utils.host_memory import empty_on_host, recycled_on_host
 
 _SEED_STRIDE = 2**16  # more than a pass has masks. The CPU's generator reads only 32 bits of a seed.
 
@@ -48,6 +49,7 @@ class Options(NamedTuple):
     dispatcher: TokenDispatcher | None = None  # under expert parallelism
     dropout: tuple[float, float] = (0, 0)  # the probability for each projection's adapters
     trained: frozenset[int] | None = None  # the only experts whose parameters need gradients
+    resident: ResidentExecutor | None = None
 
 
 def run_experts(
@@ -71,10 +73,12 @@ def run_experts(
 
 
 def linear(inputs: Tensor, projection: Projection, options: Options) -> Tensor:
-    """Map `inputs` [..., in] to [..., out] by a projection of one expert. With a streamer, that always runs it."""
+    """Map `inputs` [..., in] to [..., out] by a projection of one expert. An executor in `options` always runs it."""
     require_untraced()
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    outputs = _Linear.apply(options.streamer or HOST, _cache_lookup(options, [projection]), rows, *projection)
+    outputs = _Linear.apply(
+        options.resident or options.streamer or HOST, _cache_lookup(options, [projection]), rows, *projection
+    )
     return outputs.reshape(*inputs.shape[:-1], outputs.shape[1]).to(inputs.dtype)
 
 
@@ -96,28 +100,30 @@ class _Experts(torch.autograd.Function):
         topk_ids = own_ids if dispatcher is None else dispatcher.local_ids
         if dispatcher is not None:
             tokens, topk_weights = dispatcher.dispatch(tokens), dispatcher.dispatch(topk_weights)
-        ctx.activation, steps = activation, schedule(topk_ids, stacks[0], stacks[4], options.streamer, options.trained)
-
-        seed = _draw_seed(options)
+        steps = schedule(topk_ids, stacks[0], stacks[4], options.streamer, options.resident, options.trained)
+        ctx.activation, seed = activation, _draw_seed(options)
         dropouts = [_dropouts(options.dropout, int(seed), index) for index in range(len(steps))]
 
         def compute() -> list[Tensor]:
             passes = {
-                executor: ForwardPass(activation, executor.compute_dtype(tokens.dtype), *placed)
+                executor.device: ForwardPass(activation, executor.compute_dtype(tokens.dtype), *placed)
                 for executor, placed in _placed_for(steps, tokens, topk_weights).items()
             }
             kept = []
             for (group, executor, _), dropout in zip(steps, dropouts, strict=True):
                 with executor.stage(group, stacks, tokens.dtype) as staged:
-                    kept.append(passes[executor].add(staged.group, staged.projections, dropout))
+                    kept.append(passes[executor.device].add(staged.group, staged.projections, dropout))
                 if not executor.keeps_activations:
                     kept.pop()
+            _flush(steps)
             return [_sum([each.result for each in passes.values()], tokens), *kept]
 
         with without_autocast(tokens):
             result, *kept = lookup(ctx, [tokens, topk_ids, topk_weights, seed], compute)
         save_routed(ctx, stacks, own_ids, [tokens, topk_weights, *kept], (steps, dropouts, dispatcher))
-        result = result.to(tokens.device).detach()  # callers may write to it, which autograd forbids for a view
+        result = transfer(tokens.device, result)[
+            0
+        ].detach()  # callers may write to it, which autograd forbids for a view
         return result if dispatcher is None else dispatcher.combine(result)
 
     @staticmethod
@@ -134,15 +140,14 @@ class _Experts(torch.autograd.Function):
 
         with without_autocast(tokens):
             passes = {
-                executor: BackwardPass(ctx.activation, executor.compute_dtype(tokens.dtype), for_tokens, *placed)
+                executor.device: BackwardPass(ctx.activation, executor.compute_dtype(tokens.dtype), for_tokens, *placed)
                 for executor, placed in _placed_for(steps, tokens, topk_weights, grad).items()
             }
             for (group, executor, trains), dropout in zip(steps, dropouts, strict=True):
                 gate_up = kept.pop(0) if executor.keeps_activations else None
                 with executor.stage(group, stacks, tokens.dtype, sinks if trains else [None] * len(sinks)) as staged:
-                    passes[executor].add(staged.group, staged.projections, dropout, staged.sinks, gate_up)
-        for executor in passes:
-            executor.flush()
+                    passes[executor.device].add(staged.group, staged.projections, dropout, staged.sinks, gate_up)
+        _flush(steps)
 
         grad_tokens = _sum([each.grad_tokens for each in passes.values()], tokens) if for_tokens else None
         grad_weights = _sum([each.grad_topk_weights for each in passes.values()], topk_weights)
@@ -161,7 +166,9 @@ class _Linear(torch.autograd.Function):
 
         def compute() -> list[Tensor]:
             with executor.stage(_one_group(inputs), stacks, inputs.dtype) as staged:
-                return [staged.projections[0].forward(inputs.to(executor.compute_dtype(inputs.dtype)), staged.group)]
+                outputs = staged.projections[0].forward(inputs.to(executor.compute_dtype(inputs.dtype)), staged.group)
+            executor.flush()
+            return [outputs]
 
         with without_autocast(inputs):
             (outputs,) = lookup(ctx, [inputs], compute)
@@ -201,19 +208,25 @@ def _cache_lookup(options: Options, projections: list[Projection]) -> Lookup:
     return options.cache.lookup_for(factors, [projection.weight for projection in projections])
 
 
-def _placed_for(steps: list[Step], *tensors: Tensor) -> dict[Executor, list[Tensor]]:
-    """Copy `tensors` to the device of each executor that has a step. The host is first, since its copy blocks."""
-    executors = sorted({step.executor for step in steps}, key=lambda executor: executor is not HOST)
-    return {executor: [tensor.to(executor.device) for tensor in tensors] for executor in executors}
+def _placed_for(steps: list[Step], *tensors: Tensor) -> dict[Executor, Sequence[Tensor]]:
+    """Copy `tensors` to each device that has a step, by one of its executors. The host is first: its copy blocks."""
+    by_device = {step.executor.device: step.executor for step in steps}
+    executors = sorted(by_device.values(), key=lambda executor: executor is not HOST)
+    return {executor: transfer(executor.device, *tensors) for executor in executors}
+
+
+def _flush(steps: list[Step]) -> None:
+    for executor in {step.executor for step in steps}:
+        executor.flush()
 
 
 def _sinks_for(stacks: Sequence[Tensor], needs_grad: Sequence[bool]) -> list[StackSink | None]:
     """Make a sink on the host for each stack that needs a gradient, with that stack's memory layout."""
 
     def empty_like(stack: Tensor) -> Tensor:
-        if stack.ndim == 3 and stack.stride(2) != 1:
-            return recycled_on_host(stack.mT.shape, stack.dtype).mT
-        return recycled_on_host(stack.shape, stack.dtype)
+        order = sorted(range(stack.ndim), key=lambda dim: (stack.shape[dim] > 1, -stack.stride(dim)))
+        empty = recycled_on_host([stack.shape[dim] for dim in order], stack.dtype)
+        return empty.permute([order.index(dim) for dim in range(stack.ndim)])
 
     return [StackSink(empty_like(stack)) if needs else None for stack, needs in zip(stacks, needs_grad, strict=True)]
 
@@ -224,9 +237,10 @@ def _results(sinks: Sequence[StackSink | None]) -> list[Tensor | None]:
 
 def _sum(parts: Sequence[Tensor | None], like: Tensor) -> Tensor:
     """Add up the executors' parts, with the shape, dtype and device of `like`."""
-    first, *others = [part.to(like.device) for part in parts if part is not None] or [torch.zeros_like(like)]
+    first, *others = transfer(like.device, *(part for part in parts if part is not None)) or [torch.zeros_like(like)]
     total = sum(others, first).view(like.shape)
-    return total if total.dtype == like.dtype else empty_beside(like, like.dtype).copy_(total)
+    # A copy even in fp32, since the sums are in a temporary's memory, and the model may keep this or resize it.
+    return empty_on_host(like.shape, like.dtype).copy_(total) if like.is_cpu else total.to(like.dtype)
 
 
 def _one_group(rows: Tensor) -> Group:

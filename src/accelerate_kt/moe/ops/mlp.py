@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from accelerate_kt.kernels import bindings
-from accelerate_kt.kernels.bindings import Rows, ScatterAdd, copied, source_of
+from accelerate_kt.kernels.bindings import Rounds, Rows, ScatterAdd, copied, source_of
 from accelerate_kt.kernels.grouped_gemm import gather, grouped_gemm, grouped_wgrad, scatter_add
 from accelerate_kt.quantization.base import Weights
-from accelerate_kt.utils.host_memory import empty_beside
+from accelerate_kt.utils.host_memory import temporary_beside
 
 Activation = Callable[[Tensor], Tensor]  # from [rows, inner or 2 * inner] to [rows, inner], and not in place
 
@@ -27,6 +27,8 @@ class Group(NamedTuple):
     counts: list[int]  # of rows, for each of `experts`
     positions: Tensor  # [rows]: each row's place in `topk_ids.flatten()`
     token_ids: Tensor  # [rows]: each row's token
+    # On a GPU, every expert is padded to as many rows. Those have the position after the last, whose weight is zero.
+    rounds: Rounds | None = None
 
 
 class GradientSink(Protocol):
@@ -108,7 +110,7 @@ class Projection(NamedTuple):
         if self.bias is None:
             return outputs
         bias = _for_each_row(self.bias, group)
-        return outputs.add_(bias) if into is None else scatter_add(into, bias.to(outputs.dtype), group.counts)
+        return outputs.add_(bias) if into is None else scatter_add(into, bias.to(outputs.dtype))
 
     def backward(
         self,
@@ -154,7 +156,7 @@ def input_gradient(
         return grouped_gemm(terms, group.experts, group.counts, into)
     through_adapters = grouped_gemm(terms[-1:], group.experts, group.counts).mul_(mask)
     result = grouped_gemm(terms[:-1], group.experts, group.counts, into)
-    return result.add_(through_adapters) if into is None else scatter_add(into, through_adapters, group.counts)
+    return result.add_(through_adapters) if into is None else scatter_add(into, through_adapters)
 
 
 class ForwardPass:
@@ -166,7 +168,7 @@ class ForwardPass:
     def __init__(self, activation: Activation, dtype: torch.dtype, tokens: Tensor, topk_weights: Tensor) -> None:
         self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
         self.result = _accumulator(tokens)
-        self._topk_weights = topk_weights.flatten().to(self.result.dtype)
+        self._topk_weights = _with_padding(topk_weights, self.result.dtype)
 
     def add(self, group: Group, projections: Sequence[Projection], dropouts: Dropouts) -> Tensor:
         """Run one group. Returns its `gate_up`, from which the backward pass can cheaply recompute the rest."""
@@ -175,7 +177,8 @@ class ForwardPass:
         inputs = gather(self._inputs, group.token_ids)
         gate_up = up.forward(inputs, group, mask=dropouts[0].mask(group, inputs)).to(self._precision)
         inner = self._activation(gate_up.to(dtype)).to(dtype)
-        down.forward(inner, group, ScatterAdd(self.result, group.token_ids, scales), dropouts[1].mask(group, inner))
+        into = ScatterAdd(self.result, group.token_ids, scales, group.rounds)
+        down.forward(inner, group, into, dropouts[1].mask(group, inner))
         return gate_up
 
 
@@ -197,8 +200,9 @@ class BackwardPass:
         self._inputs, self._precision, self._activation = tokens.to(dtype).contiguous(), tokens.dtype, activation
         self._grad = grad.to(dtype).contiguous()
         self.grad_tokens = _accumulator(tokens) if tokens_need_grad else None
-        self.grad_topk_weights = _accumulator(topk_weights.flatten())
-        self._topk_weights = topk_weights.flatten().to(self.grad_topk_weights.dtype)
+        self._topk_weights = _with_padding(topk_weights, torch.promote_types(topk_weights.dtype, torch.float32))
+        self._grad_topk_weights = torch.zeros_like(self._topk_weights)
+        self.grad_topk_weights = self._grad_topk_weights[:-1]
 
     def add(
         self, group: Group, projections: Sequence[Projection], dropouts: Dropouts, sinks: Sinks, gate_up: Tensor | None
@@ -215,10 +219,10 @@ class BackwardPass:
         grad_gate_up, grad_scales = backward(input_gradient(terms, group, down_mask))
         if down.bias is not None:
             grad_scales += (copied(grad) * _for_each_row(down.bias, group)).sum(1)
-        self.grad_topk_weights.index_add_(0, group.positions, grad_scales)
+        self._grad_topk_weights.index_add_(0, group.positions, grad_scales)
         terms = up.backward(inputs, grad_gate_up, group, sinks[:4], mask=up_mask)
         if self.grad_tokens is not None:
-            input_gradient(terms, group, up_mask, ScatterAdd(self.grad_tokens, group.token_ids))
+            input_gradient(terms, group, up_mask, ScatterAdd(self.grad_tokens, group.token_ids, None, group.rounds))
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -257,5 +261,9 @@ def _for_each_row(values: Tensor, group: Group) -> Tensor:
     return torch.cat([values[e].expand(count, -1) for e, count in zip(group.experts, group.counts, strict=True)])
 
 
+def _with_padding(topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.nn.functional.pad(topk_weights.flatten().to(dtype), (0, 1))
+
+
 def _accumulator(like: Tensor) -> Tensor:
-    return empty_beside(like, torch.promote_types(like.dtype, torch.float32)).zero_()
+    return temporary_beside(like, torch.promote_types(like.dtype, torch.float32)).zero_()

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from accelerate_kt.distributed.groups import ExpertParallelGroup
 from accelerate_kt.kernels.precision import require_first_order
+from accelerate_kt.utils.timing import Span
 
 T = TypeVar("T")
 
@@ -30,7 +31,8 @@ class Exchange:
     def agree(self, request: T, needs_grad: bool = False) -> list[T]:
         """Return every rank's `request`. Raises on all ranks unless all are at this layer, in the same grad mode."""
         place = f"`{self._layer_name}` {'with' if torch.is_grad_enabled() else 'without'} gradients"
-        replies = self.ranks.all_gather((place, needs_grad, request))
+        with Span("agree", "other_ranks"):
+            replies = self.ranks.all_gather((place, needs_grad, request))
         if any(reply[0] != place for reply in replies):
             places = ", ".join(f"rank {rank} runs {reply[0]}" for rank, reply in enumerate(replies))
             raise RuntimeError(
@@ -79,7 +81,8 @@ class TokenDispatcher:
     """Moves the tokens of one pass through grouped experts. A token goes once to each rank that has any of its experts.
 
     `topk_ids` is [tokens, top_k], on the host, and `device` is where the tokens are. If any rank gives a
-    `routing_error`, all raise it. Every call is collective, and none records gradients: `dispatch` and `combine` are
+    `routing_error`, all raise it, and each rank's `load` comes
+    along in `loads`. Every call is collective, and none records gradients: `dispatch` and `combine` are
     each other's backward pass, and the experts' autograd function calls them so.
     """
 
@@ -91,16 +94,18 @@ class TokenDispatcher:
         device: torch.device,
         needs_grad: bool,
         routing_error: str | None,
+        load: list[int],
     ) -> None:
         self.exchange, ranks = exchange, exchange.ranks
         parts = ranks.parts(num_experts)
         rows_by_rank = [((topk_ids >= p.start) & (topk_ids < p.stop)).any(1).nonzero().flatten() for p in parts]
         rows, self._sent = torch.cat(rows_by_rank), [len(rows) for rows in rows_by_rank]
-        replies = exchange.agree((self._sent, routing_error), needs_grad)
-        for rank, (_, error) in enumerate(replies):
+        replies = exchange.agree((self._sent, routing_error, load), needs_grad)
+        for rank, (_, error, _) in enumerate(replies):
             if error:
                 raise ValueError(f"On rank {rank}, {error}")
-        self._received = [counts[ranks.rank] for counts, _ in replies]
+        self._received = [counts[ranks.rank] for counts, _, _ in replies]
+        self.loads = [theirs for _, _, theirs in replies]
         self._rows, self._tokens = rows.to(device), len(topk_ids)
         received = _all_to_all(topk_ids.index_select(0, rows), ranks.group, self._sent, self._received)
         self.local_ids = received - parts[ranks.rank].start  # [served, top_k], counted from this rank's first expert
@@ -122,7 +127,8 @@ def holds_float_tensor(values: object) -> bool:
 
 def _all_to_all(rows: Tensor, group: "dist.ProcessGroup | None", sent: list[int], received: list[int]) -> Tensor:
     result = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
+    with Span("all_to_all", "other_ranks"):
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
     return result
 
 

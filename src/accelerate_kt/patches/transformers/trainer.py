@@ -12,10 +12,13 @@ from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.presharded import sharded_by_transformers
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
+from accelerate_kt.moe.stats import stats
+from accelerate_kt.moe.trainable import named_splits
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
-from accelerate_kt.prepare.steps import place_experts
+from accelerate_kt.prepare.steps import choose_experts_now, place_experts
+from accelerate_kt.utils.record import record_of, update_record
 from accelerate_kt.watchdog.store_barrier import require_all_ranks
 
 
@@ -28,6 +31,23 @@ def apply_patches() -> None:
 def uses_kt(trainer: Trainer) -> bool:
     """Return whether the trainer's job has KT on."""
     return trainer.accelerator.state.kt_config is not None
+
+
+@around(
+    Trainer,
+    "__init__",
+    why="On ranks it would build its optimizer, and TRL its reference model, before the experts to train are chosen.",
+    until="Never.",
+)
+def init(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if uses_kt(self) and self.model is not None:
+        choose_experts_now(self.accelerator, self.model)
+        if named_splits(self.model) and getattr(self.args, "use_vllm", False):
+            raise ValueError(
+                "With `kt_trainable_experts`, a parameter holds only the chosen experts, and TRL would send that to "
+                "vLLM. Set `use_vllm=False`, or leave `kt_trainable_experts` out."
+            )
 
 
 @around(
@@ -66,6 +86,16 @@ def wrap_model(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> 
 )
 def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) -> bool:
     return not (hosted_layers(model) or self.accelerator.is_fsdp2) and original(self, model)
+
+
+@around(Trainer, "log", why="Adds the engine's figures since the last log, for trackers to plot.", until="Never.")
+def log(original: Original, self: Trainer, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    if self.model is not None and uses_kt(self) and hosted_layers(self.model):
+        now, earlier = stats(self.model), record_of(self).get("logged_stats")
+        update_record(self, logged_stats=now)  # so that an evaluation's passes count in no training step
+        if "loss" in logs:
+            logs.update({f"kt_{name}": value for name, value in (now - earlier if earlier else now).scalars().items()})
+    return original(self, logs, *args, **kwargs)
 
 
 @around(

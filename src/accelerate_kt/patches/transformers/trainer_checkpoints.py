@@ -35,6 +35,7 @@ from accelerate_kt.patching.checks import marker
 from accelerate_kt.patching.patch import Original, apply_module, around
 from accelerate_kt.patching.requirements import Feature
 from accelerate_kt.prepare.steps import place_experts
+from accelerate_kt.utils.log import announce
 from accelerate_kt.utils.overriding import overridden
 from accelerate_kt.utils.paths import StrPath
 from accelerate_kt.utils.record import record_of, update_record
@@ -98,6 +99,10 @@ def save_checkpoint(
             if self.args.should_save:
                 self.state.save_to_json(str(draft.path / TRAINER_STATE))
     if self.args.push_to_hub:
+        if _trains_chosen_weights(self) and self.args.hub_strategy == "every_save":
+            announce(
+                "A checkpoint of chosen experts holds no whole model to push. `hub_strategy='checkpoint'` pushes it."
+            )
         self._push_from_checkpoint(folder)
     with commit.job_ranks().failing_together():
         if draft.is_writer:

@@ -14,7 +14,7 @@ from helpers.training import assert_matches, batch, gradients, make_accelerator,
 @pytest.fixture
 def forwards(monkeypatch):
     calls, original = [], mlp.Projection.forward
-    monkeypatch.setattr(mlp.Projection, "forward", lambda *args: calls.append(1) or original(*args))
+    monkeypatch.setattr(mlp.Projection, "forward", lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
     return calls
 
 

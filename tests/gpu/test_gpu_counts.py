@@ -112,7 +112,7 @@ def test_without_room_to_lock_weights_are_staged_and_locks_end_with_them(monkeyp
         staged = count_a_pass(qwen3_layer(expert_device="gpu")[1], 256)
     assert sum("host memory is short" in line for line in said) == 1
     assert staged.bytes["host copy"] - locked.bytes["host copy"] == weights
-    assert locked.bytes["host copy"] < 0.15 * weights  # the adapters, which are twice as large to scale, and indices
+    assert locked.bytes["host copy"] / 4 < 0.1 * weights  # adapters, of four times the rank 8 to scale
 
 
 def test_weights_that_train_travel_in_the_compute_type():

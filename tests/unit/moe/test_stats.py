@@ -20,12 +20,13 @@ def stats_after_a_step(options):
 
 
 def routing_of(model, kind):
-    routers = [m for name, m in model.named_modules() if name.endswith("router" if kind == "module_list" else "gate")]
+    def note(_, args, out):
+        load.append(out.topk(2)[1] if kind == "module_list" else out[2])
+
     load = []
-    for router in routers:
-        router.register_forward_hook(
-            lambda _, args, out: load.append(out.topk(2)[1] if kind == "module_list" else out[2])
-        )
+    for name, module in model.named_modules():
+        if name.endswith("router" if kind == "module_list" else ".gate"):
+            module.register_forward_hook(note)
     model(input_ids=batch(0), labels=batch(0))
     return torch.stack([ids.flatten().bincount(minlength=4) for ids in load])
 

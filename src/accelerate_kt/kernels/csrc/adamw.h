@@ -42,14 +42,15 @@ inline void put_stochastically(bf16 *to, Floats values, Bits noise) {
   store(to, __builtin_convertvector(((Bits)values + (noise & 0xffff)) >> 16, Halves));
 }
 
-inline void adamw_block(bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_t *roots, bf16 *scales, uint32_t counter,
-                        const Adam adam) {
+inline void adamw_block(bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_t *roots, bf16 *scales,
+                        uint32_t counter, const Adam adam) {
   constexpr int COUNT = MOMENT_BLOCK / LANES;
   Floats firsts[COUNT], new_roots[COUNT], most = {};
   Bits noises[COUNT];
   float ratio_scale = widened(scales[0]), root_scale = widened(scales[1]);
   for (int i = 0, at = 0; i < COUNT; i++, at += LANES) {
-    const Floats grad = unpack<BF16>((const char *)(grads + at)), old = root_of(from_bytes(roots + at) & 255, root_scale);
+    const Floats grad = unpack<BF16>((const char *)(grads + at)),
+                 old = root_of(from_bytes(roots + at) & 255, root_scale);
     firsts[i] = unpack<INT8>((const char *)ratios + at) * ratio_scale * old * adam.beta1 + grad * adam.gain1;
     new_roots[i] = square_root(old * old * adam.beta2 + grad * grad * adam.gain2);
     most = larger(most, new_roots[i]);

@@ -3,14 +3,15 @@
 #include "tasks.h"
 
 // `to[column][row] = from[row][column] * scale`
-inline void transpose_scaled(const float *from, float *to, int64_t rows, int64_t columns, float scale, Scratch *scratches,
-                             int64_t threads) {
+inline void transpose_scaled(const float *from, float *to, int64_t rows, int64_t columns, float scale,
+                             Scratch *scratches, int64_t threads) {
   constexpr int64_t SIDE = 4 * LANES;
   const int64_t across = ceil_div(columns, SIDE);
   run_evenly(ceil_div(rows, SIDE) * across, 8, scratches, threads, [&](int64_t block, int64_t end) {
     for (; block < end; block++)
       for (int64_t top = block / across * SIDE, low = std::min(rows, top + SIDE); top < low; top += LANES)
-        for (int64_t left = block % across * SIDE, right = std::min(columns, left + SIDE); left < right; left += LANES) {
+        for (int64_t left = block % across * SIDE, right = std::min(columns, left + SIDE); left < right;
+             left += LANES) {
           if (top + LANES > rows || left + LANES > columns) {
             for (int64_t row = top; row < std::min(rows, top + LANES); row++)
               for (int64_t column = left; column < std::min(columns, left + LANES); column++)

@@ -60,7 +60,8 @@ template <class T, int ROWS, int LINES> void dot_tile(Dots &given) {
 
 // Computes a task of `inputs @ stack[expert].T` into `scratch.sums`.
 template <class T>
-void multiply_dots(const Stack &inputs, const Stack &stack, int64_t expert, const Task &task, bool adds, Scratch &scratch) {
+void multiply_dots(const Stack &inputs, const Stack &stack, int64_t expert, const Task &task, bool adds,
+                   Scratch &scratch) {
 #define TILES(L) \
   {dot_tile<T, 1, L>, dot_tile<T, 2, L>, dot_tile<T, 3, L>, dot_tile<T, 4, L>, dot_tile<T, 5, L>, dot_tile<T, 6, L>}
   static constexpr void (*tiles[3][6])(Dots &) = {TILES(1), TILES(2), TILES(4)};
@@ -72,8 +73,8 @@ void multiply_dots(const Stack &inputs, const Stack &stack, int64_t expert, cons
   Dots dots = {{}, {}, nullptr, step, bytes, nullptr, round_up(task.columns, PANEL<T>), adds};
   for (int64_t column = 0; column < task.columns; column += DOT_COLUMNS) {
     for (int j = 0; j < DOT_COLUMNS; j++)
-      dots.right[j] =
-          (const char *)read_row(stack, expert, task.first + column + j, 0, depth, depth, (T *)scratch.right + j * depth);
+      dots.right[j] = (const char *)read_row(stack, expert, task.first + column + j, 0, depth, depth,
+                                             (T *)scratch.right + j * depth);
     dots.ahead = stack.at(expert, task.first + column, 0) + std::max<int64_t>(block, 8192);
     for (int64_t row = 0; row < task.rows; row += height) {
       const int64_t rows = std::min(height, task.rows - row);

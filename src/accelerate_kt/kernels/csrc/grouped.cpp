@@ -42,7 +42,8 @@ template <class T, class To> void write(const Task &task, const Scratch &scratch
 }
 
 // Adds one row's `sums` to the result's row for it, from column `first`.
-inline void add_to_row(const Result &result, int64_t row, int64_t soon, const float *sums, int64_t first, int64_t columns) {
+inline void add_to_row(const Result &result, int64_t row, int64_t soon, const float *sums, int64_t first,
+                       int64_t columns) {
   const float scale = result.scales ? result.scales[row] : 1;
   float *to = (float *)result.values + result.order[row] * result.columns + first;
   const float *ahead = (float *)result.values + result.order[soon] * result.columns + first;
@@ -55,8 +56,8 @@ inline void add_to_row(const Result &result, int64_t row, int64_t soon, const fl
 }
 
 // Adds the rows that were parked, in their order. Each thread takes some of the result's rows.
-inline void add_parked(const Result &result, int64_t rows, const std::vector<std::atomic<int64_t>> &added, int64_t width,
-                       Scratch *scratches, int64_t threads) {
+inline void add_parked(const Result &result, int64_t rows, const std::vector<std::atomic<int64_t>> &added,
+                       int64_t width, Scratch *scratches, int64_t threads) {
   int64_t top = rows;
   for (auto &count : added) top = std::min<int64_t>(top, count);
   if (top == rows) return;
@@ -90,7 +91,8 @@ void gemm(const Term *terms, int64_t term_count, const int64_t *experts, const i
   int64_t tallest = columns <= LANES ? TALLEST / 4 : TALLEST, row_words = 0;
   for (int64_t term = 0; term < term_count; term++) row_words += words_of<T>(terms[term].inputs.columns);
   // A busy expert is split between threads, at the price of packing its weights again.
-  tallest = std::min(tallest, std::max(LOWEST, starts[groups] * ceil_div(columns, width) / (TASKS_PER_THREAD * threads)));
+  tallest =
+      std::min(tallest, std::max(LOWEST, starts[groups] * ceil_div(columns, width) / (TASKS_PER_THREAD * threads)));
   if (ON_AMX<T>) tallest = std::min(tallest, LEFT_WORDS / row_words / 16 * 16);  // a task's rows are gathered whole
   for (int64_t thread = 0; thread < threads; thread++) scratches[thread].left_top = -1;
   std::vector<Task> tasks;
@@ -236,11 +238,13 @@ void transposed(int64_t, const float *from, float *to, int64_t rows, int64_t col
   transpose_scaled(from, to, rows, columns, scale, scratches, threads);
 }
 
-void low_rank(int64_t is_bf16, const Stack *inputs, const Factor *factors, int64_t rank, float scale, const int64_t *experts,
-              const float *scales, const int64_t *order, float *sums, Scratch *scratches, int64_t threads) {
+void low_rank(int64_t is_bf16, const Stack *inputs, const Factor *factors, int64_t rank, float scale,
+              const int64_t *experts, const float *scales, const int64_t *order, float *sums, Scratch *scratches,
+              int64_t threads) {
   std::vector<float> each(inputs->rows, scale);
   for (int64_t row = 0; scales && row < inputs->rows; row++) each[row] *= scales[row];
-#define LOW_RANK(T) add_low_rank<T>(*inputs, factors[0], factors[1], rank, experts, each.data(), order, sums, scratches, threads)
+#define LOW_RANK(T) \
+  add_low_rank<T>(*inputs, factors[0], factors[1], rank, experts, each.data(), order, sums, scratches, threads)
   IN_TYPE(LOW_RANK);
 }
 
@@ -254,8 +258,8 @@ int64_t stop_trace(int64_t *entries, int64_t most) {
   return count;
 }
 
-void adamw_step(int64_t, bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_t *roots, bf16 *scales, int64_t experts,
-                int64_t size, int64_t seed, const Adam *adam, Scratch *, int64_t threads) {
+void adamw_step(int64_t, bf16 *weights, const bf16 *grads, int8_t *ratios, uint8_t *roots, bf16 *scales,
+                int64_t experts, int64_t size, int64_t seed, const Adam *adam, Scratch *, int64_t threads) {
   adamw(weights, grads, ratios, roots, scales, experts, size, seed, *adam, threads);
 }
 

@@ -45,15 +45,18 @@ template <class T, int ROWS, int VECTORS> void multiply_tile(const Tile &given, 
 
 #define TILES(V) {multiply_tile<T, 1, V>, multiply_tile<T, 2, V>, multiply_tile<T, 3, V>, \
                   multiply_tile<T, 4, V>, multiply_tile<T, 5, V>, multiply_tile<T, 6, V>}
-template <class T> constexpr void (*TILES_BY_SIZE[2][TILE_ROWS])(const Tile &, Prefetch &) = {TILES(1), TILES(TILE_VECTORS)};
+template <class T>
+constexpr void (*TILES_BY_SIZE[2][TILE_ROWS])(const Tile &, Prefetch &) = {TILES(1), TILES(TILE_VECTORS)};
 #undef TILES
 
 constexpr int64_t STRIP_WORDS = 32, WIDEST_STRIP = BLOCK_WORDS / STRIP_WORDS / 4;
 
 // Computes a task of `inputs @ stack[expert]` for few rows, into `scratch.sums`. It reads the weights in the order of
-// memory, a strip of whole rows at a time, and packs each small panel just before its use, while it fetches the next strip.
+// memory, a strip of whole rows at a time, and packs each small panel just before its use, while it fetches the next
+// strip.
 template <class T>
-void multiply_strips(const Stack &inputs, const Stack &stack, int64_t expert, const Task &task, bool adds, Scratch &scratch) {
+void multiply_strips(const Stack &inputs, const Stack &stack, int64_t expert, const Task &task, bool adds,
+                     Scratch &scratch) {
   constexpr int64_t PAIR = 4 / sizeof(T), WIDTH = PANEL<T>, DEPTH = STRIP_WORDS * PAIR;
   const int64_t padded = round_up(task.columns, WIDTH), height = ceil_div(task.rows, ceil_div(task.rows, TILE_ROWS));
   for (int64_t done = 0; done < stack.rows; done += DEPTH) {

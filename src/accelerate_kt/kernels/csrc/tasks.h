@@ -15,8 +15,8 @@ struct Task {
 
 constexpr int64_t TASKS_PER_THREAD = 8, NARROWEST = 64, LOWEST = 24;
 
-// While `trace` is set, tasks are cut for the given threads but run on this one. Each adds its nanoseconds to the trace,
-// and each call ends with -1. From that, a benchmark replays how many threads would share the work.
+// While `trace` is set, tasks are cut for the given threads but run on this one. Each adds its nanoseconds to the
+// trace, and each call ends with -1. From that, a benchmark replays how many threads would share the work.
 static std::vector<int64_t> *trace = nullptr;
 
 // `work` gets a task, the one that the same thread will do after it if that is known, and the thread's scratch.
@@ -45,7 +45,8 @@ template <class Work> void run_evenly(int64_t count, int64_t least, Scratch *scr
   std::vector<Task> tasks;
   for (int64_t part = 0; part < parts; part++)
     tasks.push_back({0, count * part / parts, count * (part + 1) / parts - count * part / parts, 0, 0});
-  run(tasks, scratches, threads, [&](const Task &task, const Task *, Scratch &) { work(task.top, task.top + task.rows); });
+  run(tasks, scratches, threads,
+      [&](const Task &task, const Task *, Scratch &) { work(task.top, task.top + task.rows); });
 }
 
 // The columns of a task: fewer, when there are too few tasks to keep every thread busy.

@@ -32,7 +32,9 @@ inline Bits rounded(Floats values) {  // to the nearest bf16, which is left in t
 inline Words from_bytes(const void *p) { return (Words)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
 inline Words from_halves(const void *p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 inline Floats square_root(Floats values) { return (Floats)_mm512_sqrt_ps((__m512)values); }
-inline Floats permuted(Floats values, Bits order) { return (Floats)_mm512_permutexvar_ps((__m512i)order, (__m512)values); }
+inline Floats permuted(Floats values, Bits order) {
+  return (Floats)_mm512_permutexvar_ps((__m512i)order, (__m512)values);
+}
 inline Floats from_fp16(const void *p) { return (Floats)_mm512_cvtph_ps(load<__m256i>(p)); }
 inline Words from_nibbles(const void *p) {
   __m512i both = _mm512_mask_set1_epi32(_mm512_set1_epi32(load<int>(p)), 0xff00, load<int>((const char *)p + 4));
@@ -47,7 +49,9 @@ inline void zip(Words a, Words b, Words &low, Words &high) {
 inline Words from_bytes(const void *p) { return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<long long>(p))); }
 inline Words from_halves(const void *p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
 inline Floats square_root(Floats values) { return (Floats)_mm256_sqrt_ps((__m256)values); }
-inline Floats permuted(Floats values, Bits order) { return (Floats)_mm256_permutevar8x32_ps((__m256)values, (__m256i)order); }
+inline Floats permuted(Floats values, Bits order) {
+  return (Floats)_mm256_permutevar8x32_ps((__m256)values, (__m256i)order);
+}
 inline Floats from_fp16(const void *p) { return (Floats)_mm256_cvtph_ps(load<__m128i>(p)); }
 inline Words from_nibbles(const void *p) { return (Words{} + load<int>(p)) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15; }
 inline void zip(Words a, Words b, Words &low, Words &high) {

@@ -109,9 +109,8 @@ class ExpertLayer(ABC):
     def keep_busiest_on_gpu(self, count: int) -> None:
         """Keep the frozen experts on the GPU that have had the most tokens so far."""
         self.awaits_routing = not self.usage.load.any()
-        if (
-            busiest := sorted(sorted(self.frozen_experts(), key=lambda e: -self.usage.load[e])[:count])
-        ) != self.gpu_experts:
+        busiest = sorted(sorted(self.frozen_experts(), key=lambda expert: -self.usage.load[expert])[:count])
+        if busiest != self.gpu_experts:
             self.keep_on_gpu(busiest)
 
     def choose(self, experts: list[int], in_full: bool) -> None:

@@ -214,9 +214,8 @@ class GroupedExperts(ExpertLayer):
             (topk_ids,) = transfer(CPU, topk_ids, meanwhile=meanwhile)
         topk_ids = topk_ids.long().contiguous()
         needs_grad = torch.is_grad_enabled() and (inputs.requires_grad or scales.requires_grad or self.trains())
-        if (
-            needs_grad and self.ranks is None
-        ):  # these are saved, and the caller may overwrite its own: `h += experts(h)`
+        if needs_grad and self.ranks is None:
+            # These are saved, and the caller may overwrite its own: `h += experts(h)`.
             inputs = inputs.clone() if inputs is tokens else inputs
             scales = scales.clone() if scales is topk_weights else scales
         # A step of generation reads a few experts, and must not wait for a disk that is busy with all the others.
@@ -268,7 +267,7 @@ class GroupedExperts(ExpertLayer):
         self, holder: nn.Module, inputs: Tensor, ids: Tensor, scales: Tensor, load: Load, options: Options
     ) -> Tensor:
         dispatcher, names, is_transposed = options.dispatcher, (self._up, DOWN), self.formula.is_transposed
-        exchange, activation = dispatcher and dispatcher.exchange, self.formula.activation_of(self.module)
+        exchange, activation = dispatcher.exchange if dispatcher else None, self.formula.activation_of(self.module)
         projections = [self._projection(holder, name) for name in names]
         # All that decides this is the same on every rank, since the two paths exchange different parts of the adapters.
         is_on_host = self.streamer is None or (self.streamer.threshold > load.max() and not self.streamer.has_residents)

@@ -39,9 +39,7 @@ class GroupedLora:
 
     def __init__(self, layer: ExpertLayer, wrappers: list[Any]) -> None:
         self._layer, self._wrappers = layer, wrappers
-        self._active: list[
-            tuple[ParamWrapper, str]
-        ] = []  # (wrapper, adapter name), while a forward pass is inside PEFT
+        self._active: list[tuple[ParamWrapper, str]] = []  # with the adapter's name, while a pass is inside PEFT
         for wrapper in wrappers:
             if wrapper.get_param().ndim != 3:
                 raise ValueError(

@@ -121,9 +121,8 @@ class _Experts(torch.autograd.Function):
         with without_autocast(tokens):
             result, *kept = lookup(ctx, [tokens, topk_ids, topk_weights, seed], compute)
         save_routed(ctx, stacks, own_ids, [tokens, topk_weights, *kept], (steps, dropouts, dispatcher))
-        result = transfer(tokens.device, result)[
-            0
-        ].detach()  # callers may write to it, which autograd forbids for a view
+        # Detached, because callers may write to it, which autograd forbids for a view.
+        result = transfer(tokens.device, result)[0].detach()
         return result if dispatcher is None else dispatcher.combine(result)
 
     @staticmethod
@@ -224,7 +223,7 @@ def _sinks_for(stacks: Sequence[Tensor], needs_grad: Sequence[bool]) -> list[Sta
     """Make a sink on the host for each stack that needs a gradient, with that stack's memory layout."""
 
     def empty_like(stack: Tensor) -> Tensor:
-        order = sorted(range(stack.ndim), key=lambda dim: (stack.shape[dim] > 1, -stack.stride(dim)))
+        order = sorted(range(stack.ndim), key=lambda dim: (stack.shape[dim] > 1, -stack.stride()[dim]))
         empty = recycled_on_host([stack.shape[dim] for dim in order], stack.dtype)
         return empty.permute([order.index(dim) for dim in range(stack.ndim)])
 

@@ -23,7 +23,7 @@ def page_lock(tensor: Tensor, device: torch.device) -> bool:
     Memory that torch did not allocate, such as a mapped file's, is left alone.
     """
     storage = tensor.untyped_storage()
-    address = read_address(tensor) - tensor.storage_offset() * tensor.itemsize
+    address = read_address(tensor) - int(tensor.storage_offset()) * tensor.itemsize
     if storage not in _locked:
         size = storage.nbytes()
         is_suitable = device.type == "cuda" and size >= SMALLEST and storage.resizable()

@@ -151,7 +151,8 @@ def _groups(positions: Positions, top_k: int, most_rows: int) -> Iterator[Group]
         batches[-1].append(expert)
     for experts in batches:
         joined = np.concatenate([positions[expert] for expert in experts])
-        yield Group(experts, [len(positions[e]) for e in experts], *map(torch.from_numpy, (joined, joined // top_k)))
+        counts = [len(positions[expert]) for expert in experts]
+        yield Group(experts, counts, torch.from_numpy(joined), torch.from_numpy(joined // top_k))
 
 
 def _padded_groups(positions: Positions, top_k: int, padding: int, most_experts: int) -> Iterator[Group]:
@@ -172,11 +173,9 @@ def _padded_groups(positions: Positions, top_k: int, padding: int, most_experts:
         for row, found in enumerate(positions[expert] for expert in sorted(experts)):
             places[row, : len(found)], tokens[row] = found, found[0]
             tokens[row, : len(found)] = found
-        places, tokens = places.ravel(), tokens.ravel() // top_k
-        rounds = _rounds(np.flatnonzero(places != padding), tokens)
-        yield Group(
-            sorted(experts), [height] * len(experts), torch.from_numpy(places), torch.from_numpy(tokens), rounds
-        )
+        flat, token_ids = places.ravel(), tokens.ravel() // top_k
+        rounds, counts = _rounds(np.flatnonzero(flat != padding), token_ids), [height] * len(experts)
+        yield Group(sorted(experts), counts, torch.from_numpy(flat), torch.from_numpy(token_ids), rounds)
 
 
 def _rounds(rows: NDArray[np.int64], tokens: NDArray[np.int64]) -> Rounds:

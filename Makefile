@@ -115,10 +115,9 @@ rebase: $(VENV)/.ready ## Try the patches on release TAG of Accelerate, and move
 
 ### Benchmarks
 
-# kt-kernel is a peer only where it can be installed.
+# kt-kernel, Unsloth and llama.cpp are peers only where they can be installed.
 benchmark: $(VENV)/.ready ## Measure the expert layer against its speed and memory targets
-	-$(MAKE) .venv-downstream/.ready
-	$(BIN)/python -m pip install --quiet matplotlib
+	-$(MAKE) --keep-going .venv-downstream/.ready .venv-unsloth/.ready .venv-llama-cpp/.ready
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 benchmark-accuracy: $(VENV)/.ready ## Measure perplexity in each weight format, and compare loss curves
@@ -126,7 +125,6 @@ benchmark-accuracy: $(VENV)/.ready ## Measure perplexity in each weight format, 
 	$(BIN)/python benchmarks/loss_curve.py
 
 benchmark-full: $(VENV)/.ready .venv-torchao/.ready ## Compare the ways of full fine-tuning: learning, speed and memory
-	$(BIN)/python -m pip install --quiet matplotlib
 	$(BIN)/python benchmarks/full_fine_tuning.py $(ARGS)
 
 benchmark-cache: $(VENV)/.ready ## Measure training with the experts mapped from disk
@@ -168,6 +166,10 @@ $(VENV)/.ready: setup.py setup.cfg constraints.txt
 
 .venv-torchao/.ready: constraints.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install --upgrade --no-deps --constraint constraints.txt --target $(@D) torchao
+	touch $@
+
+.venv-unsloth/.ready: | $(VENV)/.ready
+	$(BIN)/python -m pip install --upgrade --no-deps --target $(@D) unsloth==2026.10.9 unsloth_zoo==2026.12.13
 	touch $@
 
 .venv-xla/.ready: tests/environments/xla/build_env.sh setup.py setup.cfg constraints.txt

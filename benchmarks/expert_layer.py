@@ -14,9 +14,12 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
+from accelerate_kt.utils.host_memory import empty_on_host
 from on_ranks import reset_peak, resident
 
 HIDDEN, INTERMEDIATE, TOP_K, RANK = 2048, 768, 8, 8
+WEIGHTS = 3 * HIDDEN * INTERMEDIATE  # of one expert
+BYTES = {"bf16": 2, "int8": 1 + 4 / 128, "int4": 1 / 2 + 2 / 32, "nl4": 1 / 2 + 2 / 32}  # of one weight
 
 
 def one_layer_model(experts, dtype):
@@ -68,12 +71,28 @@ def gemm_rate(dtype):
     return 2 * 2048**3 / min(statistics.median(seconds_for(backend) for _ in range(3)) for backend in backends)
 
 
+def bandwidth():
+    """Return the bytes a second that all threads read from memory, in the faster of two of torch's operations."""
+    matrix = empty_on_host((2**16, 2**12), torch.float32).fill_(1)
+    reads = matrix.sum, lambda: matrix @ matrix[0]
+    return matrix.nbytes / min(statistics.median(seconds_for(read) for _ in range(3)) for read in reads)
+
+
 def step(block, count, dtype):
+    """Time a forward and a backward pass. For one token, time forward passes of the experts alone, as in generation."""
+    if count == 1:
+        return statistics.median(one_token(block, dtype) for _ in range(50))
     states, grad = torch.randn(2, 1, count, HIDDEN).to(dtype)  # so each step routes differently
     states.requires_grad_()
     seconds = seconds_for(lambda: block(states).backward(grad))
     block.zero_grad()
     return seconds
+
+
+@torch.no_grad()
+def one_token(block, dtype):
+    _, weights, ids = block.gate(states := torch.randn(1, HIDDEN).to(dtype))
+    return seconds_for(lambda: block.experts(states, ids, weights))
 
 
 def share_in_gemms(block, count, dtype):
@@ -105,12 +124,12 @@ def measure(engine, formats, dtype, tokens, experts, steps, is_profiled):
                 times[weight_format].append(step(block, count, dtype))
             rates.append(gemm_rate(dtype))
         shared = {"tokens": count, "gemm": statistics.median(rates), "added": resident("VmHWM") - before}
+        shared["bandwidth"], passes = bandwidth(), 1 if count == 1 else 2
         for weight_format in formats:
-            seconds, work = (
-                statistics.median(times[weight_format][1:]),
-                2 * 2 * count * TOP_K * 3 * HIDDEN * INTERMEDIATE,
-            )
-            figures.append(shared | {"format": weight_format, "seconds": seconds, "rate": work / seconds})
+            seconds, work = statistics.median(times[weight_format][1:]), passes * 2 * count * TOP_K * WEIGHTS
+            read = passes * min(experts, count * TOP_K) * WEIGHTS * BYTES[weight_format]
+            own = {"format": weight_format, "seconds": seconds, "rate": work / seconds, "reading": read / seconds}
+            figures.append(shared | own)
             if is_profiled and count == max(tokens):
                 figures[-1]["share"] = statistics.median(
                     share_in_gemms(blocks[weight_format], count, dtype) for _ in range(steps)

@@ -11,8 +11,8 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parents[1] / "examples" / "data" / "home_commands.jsonl"
 
 
-def load():
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", use_cache=False)
+def load(dtype="float32"):
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)
     torch.manual_seed(0)
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=targets))

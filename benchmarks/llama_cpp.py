@@ -32,15 +32,20 @@ def export(adapter, folder):
     return folder
 
 
-@contextmanager
-def serving(model, tools, scratch):
+def convert(model, tools, scratch, kind="f16"):
     gguf = scratch / "model.gguf"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    convert = [sys.executable, tools / "converter" / "convert_hf_to_gguf.py", model, "--outfile", gguf]
-    converted = subprocess.run([*convert, "--outtype", "f16"], capture_output=True, text=True)
+    command = [sys.executable, tools / "converter" / "convert_hf_to_gguf.py", model, "--outfile", gguf]
+    converted = subprocess.run([*command, "--outtype", kind], capture_output=True, text=True)
     if converted.returncode:
         raise SystemExit(converted.stderr[-2000:])
+    return gguf
+
+
+@contextmanager
+def serving(model, tools, scratch):
+    gguf = convert(model, tools, scratch)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     command = [tools / "bin" / "llama-server", "-m", gguf, "--host", "127.0.0.1", "--port", str(port), "-c", "512"]
     with subprocess.Popen([*command, "--jinja", "--offline", "--log-disable"]) as server:
         try:

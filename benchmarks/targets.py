@@ -1,10 +1,10 @@
-"""Measure speed and memory against baselines and targets, and update docs/benchmarks.md. It needs Linux and 20 GB."""
+"""Measure speed and memory against baselines and targets, and update docs/benchmarks.md. It needs Linux and 16 GB."""
 
 import argparse
+import dataclasses
 import functools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,17 +13,20 @@ from pathlib import Path
 import torch
 
 import accelerate_kt_doctor
+import generation
 from accelerate_kt.cli.estimate.memory import Job
 from accelerate_kt.kernels.precision import compute_dtype
+from many_cores import replay
+from on_ranks import on_ranks
 from random_models import OLMOE, save_random
 from report import Result, plot, record
-from training import Run, fastest_stock, measure
+from training import UNSLOTH, Run, fastest_stock, measure
 
 HERE = Path(__file__).parent
 KT_KERNEL = HERE.parent / ".venv-downstream" / "bin" / "python"
+LLAMA_CPP = HERE.parent / ".venv-llama-cpp"
 HAS_BF16 = compute_dtype(torch.bfloat16) == torch.bfloat16
-DTYPES = ["fp32", *["bf16"] * HAS_BF16]
-
+DTYPE, TORCH_DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
 
 runs = {}  # our measurements so far, to compare with the estimate
 stock = functools.cache(fastest_stock)
@@ -51,18 +54,14 @@ def name_of(run):
     return ", ".join([model, *filter(None, notes)])
 
 
-def step(run, target, pairs=1):
-    """Compare a step's time with stock's. Of several pairs of runs, report the one with the median ratio."""
-    theirs, name = stock(run)
-    timed = [(theirs, ours(run)), *((measure(run, name), measure(run)) for _ in range(pairs - 1))]
-    ratios = [theirs.seconds / own.seconds for theirs, own in timed]
-    print(f"Stock uses `{name}`. Ratios of the pairs of runs:", *(f"{ratio:.2f}" for ratio in ratios))
-    theirs, own = timed[ratios.index(ratio := statistics.median_low(ratios))]
+def step(run, target):
+    (theirs, name), own = stock(run), ours(run)
+    print(f"Stock uses `{name}`.")
     # `grouped_mm` ignores autocast, and a truncated model's loss falls so steeply that this changes its course.
     compared = 1 if run.has_masters and name == "grouped_mm" else None
     torch.testing.assert_close(own.losses[:compared], theirs.losses[:compared], rtol=0.03, atol=0)
     figures = f"{own.seconds:.1f} s vs {theirs.seconds:.1f} s"
-    return Result(f"Step speed: {name_of(run)}", "Stock", ratio, f"≥ {target}", figures)
+    return Result(f"Step speed: {name_of(run)}", "Stock", theirs.seconds / own.seconds, f"≥ {target}", figures)
 
 
 def memory_ratio(label, baseline, own, theirs, limit):
@@ -75,35 +74,63 @@ def estimate_error(label, estimated, peak):
 
 
 def lora():
-    for dtype in DTYPES:
-        yield step(Run(Job(dtype=dtype, tokens=256)), 3)
-        for checkpointing in (False, True):
-            yield step(Run(Job(dtype=dtype, gradient_checkpointing=checkpointing), steps=2), 2)
+    """Time LoRA against stock code. In fp32, that needs 20 GB for 1,024 tokens unless it uses checkpointing."""
+    yield step(Run(Job(dtype=DTYPE, tokens=256)), 3)
+    for checkpointing in (False, True) if HAS_BF16 else (True,):
+        yield step(Run(Job(dtype=DTYPE, gradient_checkpointing=checkpointing), steps=2), 2)
+
+
+def unsloth():
+    if HAS_BF16 and (UNSLOTH / ".ready").exists():
+        for run, target in ((Run(Job(dtype=DTYPE, tokens=256)), "≥ 4"), (Run(Job(dtype=DTYPE), steps=2), "≥ 3")):
+            own, theirs = ours(run), measure(run, "unsloth")
+            torch.testing.assert_close(own.losses, theirs.losses, rtol=0.03, atol=0)
+            figures = f"{own.seconds:.1f} s vs {theirs.seconds:.1f} s"
+            label = f"Step speed against Unsloth: {name_of(run)}"
+            yield Result(label, "Unsloth", theirs.seconds / own.seconds, target, figures)
+
+
+def generating():
+    def result(label, baseline, own, theirs, target=""):
+        return Result(label, baseline, own / theirs, target, f"{own:.1f} vs {theirs:.1f} tokens/s")
+
+    ((adapted, plain),) = on_ranks(1, generation.on_the_engine, TORCH_DTYPE)
+    yield result(f"Generation speed: expert adapters, {DTYPE}", "No adapters", adapted, plain, "≥ 0.85")
+    if (LLAMA_CPP / ".ready").exists():
+        theirs, kind = generation.in_llama_cpp(LLAMA_CPP)
+        print(f"llama.cpp uses {kind}.")
+        yield result(f"Generation speed: no adapters, {DTYPE}", "llama.cpp", plain, theirs)
+
+
+def many_cores():
+    ((busy, outside),) = on_ranks(1, replay, 64, 4096, TORCH_DTYPE)
+    yield Result("Simulated time of 64 threads in tasks", "Time in the kernel", busy, "≥ 0.9")
+    yield Result("Time of one thread outside those tasks", "Whole layer", outside)
 
 
 def full():
-    """Time full fine-tuning in three pairs of runs, because our lead is no larger than a shared machine's drift."""
-    return (step(Run(Job("full", dtype), layers=8, steps=5), 1.2, pairs=3) for dtype in DTYPES)
+    yield step(Run(Job("full", DTYPE), layers=8, steps=5), 1.2)
 
 
 def memory():
-    theirs, _ = stock(Run(Job(dtype="fp32", tokens=256)))
+    plain = Run(Job(dtype="fp32", tokens=256), steps=1 if HAS_BF16 else 3)
+    theirs, _ = stock(plain)
     for weight_format, limit in ((None, 0.4), ("int4", 0.3)):
-        own = ours(Run(Job(dtype="fp32", tokens=256, kt_expert_weight_format=weight_format)))
+        own = ours(plain._replace(job=dataclasses.replace(plain.job, kt_expert_weight_format=weight_format)))
         label = f"Peak memory: 256 tokens, fp32, {weight_format or 'bf16'} experts"
         yield memory_ratio(label, "Stock", own.peak, theirs.peak, limit)
 
 
 def ranks():
-    one, two = (ours(Run(Job(dtype=DTYPES[-1], tokens=1024 // n, ranks=n), steps=5)).seconds for n in (1, 2))
-    label = f"Speed of two ranks: 1,024 tokens, {DTYPES[-1]}"
+    one, two = (ours(Run(Job(dtype=DTYPE, tokens=1024 // n, ranks=n), steps=5)).seconds for n in (1, 2))
+    label = f"Speed of two ranks: 1,024 tokens, {DTYPE}"
     yield Result(label, "One rank", one / two, "≥ 0.8", f"{two:.1f} s vs {one:.1f} s")
 
 
 def large_model():
     with tempfile.TemporaryDirectory() as folder:
         save_random(OLMOE, Path(folder))
-        run = Run(Job(dtype=DTYPES[-1], tokens=256, kt_expert_weight_format="int4"), model=folder, steps=2)
+        run = Run(Job(dtype=DTYPE, tokens=256, kt_expert_weight_format="int4"), model=folder, steps=2)
         own, estimated = measure(run), run.estimated()
         yield memory_ratio(f"Peak memory: {name_of(run)}", "A budget", own.peak, 9e9, 1)
     yield memory_ratio("Peak memory while OLMoE loads", "Once loaded", own.loading, own.loaded, 1.15)
@@ -121,15 +148,19 @@ def estimates():
 
 
 def one_layer(*flags, by="tokens", python=sys.executable, **variables):
-    command = [python, HERE / "expert_layer.py", "--dtype", "bfloat16" if HAS_BF16 else "float32", *map(str, flags)]
+    command = [python, HERE / "expert_layer.py", "--dtype", TORCH_DTYPE, *map(str, flags)]
     output = subprocess.run(command, env=os.environ | variables, check=True, capture_output=True, text=True).stdout
     return {figures[by]: figures for figures in json.loads(output[output.index('[{"') :].split("\n")[0])}
 
 
 def layer():
-    def flop_rate(label, own, target=""):
-        figures = f"{own['rate'] / 1e9:.0f} vs {own['gemm'] / 1e9:.0f} GFLOP/s"
-        return Result(label, "Dense GEMM", own["rate"] / own["gemm"], target, figures)
+    def share_of_limit(label, own, target=""):
+        """Compare the layer with the dense GEMM's rate or with memory's bandwidth, whichever limits it more."""
+        pairs = (own["rate"], own["gemm"], "GFLOP/s"), (own["reading"], own["bandwidth"], "GB/s")
+        reached, limit, unit = max(pairs, key=lambda pair: pair[0] / pair[1])
+        return Result(
+            label, "GEMM or memory", reached / limit, target, f"{reached / 1e9:.0f} vs {limit / 1e9:.0f} {unit}"
+        )
 
     def timing(label, baseline, own, theirs, target):
         """Report a time ratio for an upper limit, and a speedup for a lower one."""
@@ -137,10 +168,14 @@ def layer():
         return Result(label, baseline, ratio if target.startswith("≤") else 1 / ratio, target, figures)
 
     plain = one_layer("--tokens", 256, 410, 4096, "--profile")
-    yield flop_rate("Layer FLOP rate: 4,096 tokens", plain[4096], "≥ 0.7")
+    for tokens, target in ((4096, "≥ 0.88"), (256, "≥ 0.75")):
+        yield share_of_limit(f"Layer speed against its limit: {tokens:,} tokens", plain[tokens], target)
+    single = one_layer("--tokens", 1, "--formats", "bf16", "int4", by="format")
+    for name, target in (("bf16", "≥ 0.7"), ("int4", "≥ 0.5")):
+        yield share_of_limit(f"Layer speed against its limit: one token, forward, {name}", single[name], target)
     yield Result("Layer time in grouped GEMMs", "Whole layer", plain[4096]["share"])
     uncompiled = one_layer("--tokens", 4096, "--steps", 3, CXX="false")[4096]
-    yield flop_rate("Layer FLOP rate without the compiled kernel", uncompiled)
+    yield share_of_limit("Layer speed against its limit: 4,096 tokens, no compiler", uncompiled)
     formats = one_layer("--tokens", 4096, "--formats", "bf16", "int8", "int4", by="format")
     for name in ("int8", "int4"):
         yield timing(f"Layer time: 4,096 tokens, {name}", "bf16 experts", formats[name], formats["bf16"], "≤ 1.2")
@@ -156,7 +191,8 @@ def layer():
 
 
 def main():
-    parts = {part.__name__: part for part in (full, ranks, lora, memory, estimates, large_model, layer)}
+    steps = full, ranks, lora, unsloth, memory, estimates, large_model
+    parts = {part.__name__: part for part in (*steps, layer, generating, many_cores)}
     cpu = accelerate_kt_doctor.machine({})["CPU"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

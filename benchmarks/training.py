@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import os
 import pkgutil
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.utils import KTransformersPlugin
+from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, logging
 
@@ -21,6 +25,7 @@ from accelerate_kt.cli.estimate.shape import build, read_config, shape_of
 from on_ranks import on_ranks, resident
 
 STOCK_IMPLEMENTATIONS = ("eager", "grouped_mm")  # `batched_mm` copies an expert for each token, and does not fit
+UNSLOTH = Path(__file__).parents[1] / ".venv-unsloth"
 OPTIMIZERS = {
     "adamw": ("torch.optim:AdamW", {"fused": True}),
     "adamw_8bit": ("bitsandbytes.optim:AdamW8bit", {}),
@@ -65,7 +70,7 @@ class Figures(NamedTuple):
 
 
 def measure(run, stock=None):
-    """Run the job with KT on, or on stock code if `stock` names one of Transformers' experts implementations."""
+    """Run the job with KT on, unless `stock` names one of Transformers' experts implementations, or `unsloth`."""
     peak = 0
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(on_ranks, run.job.ranks, _train, run, stock)
@@ -100,14 +105,7 @@ def _train(run, stock):
         accelerator = Accelerator(cpu=True, **plugins)
     build(config)  # so that what it imports does not count as loading
     before, dtype = resident("VmRSS"), torch.float32 if run.has_masters else DTYPES[job.dtype]
-    model = AutoModelForCausalLM.from_pretrained(
-        run.model, config=run.config, dtype=dtype, experts_implementation=stock
-    )
-    if job.gradient_checkpointing:
-        model.gradient_checkpointing_enable()
-    torch.manual_seed(0)
-    if job.mode in ADAPTERS:
-        model = get_peft_model(model, LoraConfig(r=job.lora_rank, **ADAPTERS[job.mode]))
+    model = _load_with_unsloth(run, dtype) if stock == "unsloth" else _load(run, dtype, stock)
     optimizer = make_optimizer(job.optim, [p for p in model.train().parameters() if p.requires_grad])
     if accelerator:
         model, optimizer = accelerator.prepare(model, optimizer)
@@ -120,6 +118,29 @@ def _train(run, stock):
     if accelerator:
         accelerator.end_training()
     return Figures(statistics.median(seconds[1:]), resident("VmHWM"), losses, loading, loaded)
+
+
+def _load(run, dtype, stock):
+    job = run.job
+    model = AutoModelForCausalLM.from_pretrained(
+        run.model, config=run.config, dtype=dtype, experts_implementation=stock
+    )
+    if job.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=job.lora_rank, **ADAPTERS[job.mode])) if job.mode in ADAPTERS else model
+
+
+def _load_with_unsloth(run, dtype):
+    os.environ.update(UNSLOTH_FORCE_CPU="1", UNSLOTH_DISABLE_STATISTICS="1")
+    sys.path.append(str(UNSLOTH))
+    from unsloth import FastModel
+
+    job, shared = run.job, {"use_gradient_checkpointing": run.job.gradient_checkpointing}
+    model, _ = FastModel.from_pretrained(snapshot_download(run.model), dtype=dtype, load_in_4bit=False, **shared)
+    model.config.use_cache = False
+    adapters = {"r": job.lora_rank, "lora_alpha": LoraConfig.lora_alpha, "random_state": 0, **ADAPTERS[job.mode]}
+    return FastModel.get_peft_model(model, **adapters, **shared)
 
 
 def make_optimizer(name, parameters):

@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import random
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
+from accelerate_kt import stats
 from chat_data import (
     DEFAULT_DATA,
     DEFAULT_MODEL,
@@ -72,6 +75,22 @@ def report(when, model, tokenizer, held_out, batch_size, device):
     return total / tokens
 
 
+def draw(losses, expert_load, file):
+    """Save a picture of each step's loss, and of each expert's tokens relative to an even spread."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.plot(range(1, len(losses) + 1), losses, marker="o")
+    left.set(title="Training loss", xlabel="Step")
+    image = right.imshow(expert_load / expert_load.float().mean(1, keepdim=True), aspect="auto", vmin=0)
+    right.set(title="Load of the experts", xlabel="Expert", ylabel="Layer")
+    for axis in (left.xaxis, right.xaxis, right.yaxis):
+        axis.get_major_locator().set_params(integer=True)
+    figure.colorbar(image, label="Tokens over the layer's mean")
+    figure.savefig(file)
+
+
 def main():
     arguments = parse_arguments()
     training, held_out = hold_out(read_conversations(arguments.data), arguments.data)
@@ -95,6 +114,7 @@ def main():
     before = report("Before", model, tokenizer, held_out, arguments.batch_size, accelerator.device)
     model.train()
     batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), arguments.steps)
+    losses, start = [], stats(model)
     for batch in (progress := tqdm(batches, "Training", arguments.steps, unit="step")):
         loss = model(**batch).loss
         accelerator.backward(loss)
@@ -102,12 +122,20 @@ def main():
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        progress.set_postfix(loss=f"{loss.item():.3f}")
+        losses.append(loss.item())
+        progress.set_postfix(loss=f"{losses[-1]:.3f}")
+    figures = stats(model) - start
+    print(f"It trained at {figures}.")
     accelerator.unwrap_model(model).save_pretrained(arguments.output)
     after = report("After", model, tokenizer, held_out, arguments.batch_size, accelerator.device)
 
     print(f"The held-out loss went from {before:.3f} to {after:.3f} ({after / before - 1:+.2%}).")
     print(f'The adapter is saved. Load it with peft.AutoPeftModelForCausalLM.from_pretrained("{arguments.output}").')
+    if find_spec("matplotlib"):
+        draw(losses, figures.expert_load, picture := Path(arguments.output, "training.png"))
+        print(f"{picture} shows the loss and the experts' load.")
+    else:
+        print("Install matplotlib to get a picture of the loss and the experts' load too.")
 
 
 if __name__ == "__main__":

@@ -126,8 +126,9 @@ def test_fsdp_plan(tmp_path):
 def test_demo(checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo", f"--model={checkpoint}", f"--output={tmp_path}", "--learning_rate=0.03"])
     demo.main()
-    before, after = map(float, re.findall(r"training: held-out loss (\S+)", capsys.readouterr().out))
-    assert after < before
+    before, after = map(float, re.findall(r"training: held-out loss (\S+)", output := capsys.readouterr().out))
+    assert after < before and re.search(r"trained at [1-9][\d,.]+ tokens/s", output)
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     assert_experts_were_trained(checkpoint, tmp_path)
 
 

@@ -29,6 +29,6 @@ def test_the_demo_learns_with_its_experts_on_the_compiled_kernel(tmp_path, monke
     before, after = map(float, re.search(r"went from (\S+) to (\S+) ", capsys.readouterr().out).groups())
     assert before == pytest.approx(3.55, abs=0.05)  # as on the CPU
     assert after <= MAX_FINAL_LOSS
-    assert kernels == {"grouped_gemm", "grouped_wgrad", "swiglu", "swiglu_backward"}
+    assert kernels == {"grouped_gemm", "grouped_wgrad", "swiglu", "swiglu_backward", "transposed", "low_rank"}
     assert hub_kernels.calls["LigerRMSNorm"] > 0
     assert torch.cuda.max_memory_allocated() < 1.2e9  # the experts alone are 2.4 GB

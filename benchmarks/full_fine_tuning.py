@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -20,7 +19,7 @@ from on_ranks import on_ranks
 from training import Run, make_optimizer, measure
 
 ROOT = Path(__file__).parents[1]
-LAYERS, STEPS, EVERY, TOKENS, HELD_OUT = 8, 60, 15, 256, 6
+LAYERS, STEPS, EVERY, TOKENS, HELD_OUT = 8, 60, 15, 128, 8
 SETTINGS = ("exact", "lean", "plain bf16")
 QUARTER = json.dumps({layer: list(range(0, 32, 4)) for layer in range(LAYERS)})
 JOBS = {
@@ -48,26 +47,35 @@ def texts():
     return rows([page for index, page in enumerate(pages) if index % 8], STEPS), rows(pages[::8], HELD_OUT)
 
 
+def keep_in_bf16(optimizer, *_):
+    """Round the weights and moments to the nearest bf16, which is all that plain bf16 training keeps of a step."""
+    for parameter, state in optimizer.state.items():
+        for tensor in (parameter.data, state["exp_avg"], state["exp_avg_sq"]):
+            for part in tensor.view(-1).split(2**18):
+                part.copy_(part.bfloat16())
+
+
 def curve(setting, trains_dense):
-    """Return the held-out loss, before training and every few steps. Plain bf16 is stock code with no fp32 weights."""
+    """Return the held-out loss, before training and every few steps. All compute in fp32, which any CPU does well."""
     logging.set_verbosity_error()
     torch.set_num_threads(2)
-    is_plain, accelerator, (training, held_out) = setting == "plain bf16", None, texts()
-    if not is_plain:
-        accelerator = Accelerator(cpu=True, kt_config=KTransformersPlugin(True, {"kt_expert_optimizer": setting}))
-    config, dtype = Run(Job(), LAYERS).config, torch.bfloat16 if is_plain or not trains_dense else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(granite.MODEL, config=config, dtype=dtype).train()
+    is_plain, (training, held_out) = setting == "plain bf16", texts()
+    settings = {"kt_expert_optimizer": "exact" if is_plain else setting}
+    accelerator = Accelerator(cpu=True, kt_config=KTransformersPlugin(True, settings))
+    config = Run(Job(), LAYERS).config
+    model = AutoModelForCausalLM.from_pretrained(granite.MODEL, config=config, dtype=torch.float32).train()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trains_dense or ".experts." in name)
     optimizer, losses = make_optimizer("adamw", [p for p in model.parameters() if p.requires_grad]), []
-    if accelerator:
-        model, optimizer = accelerator.prepare(model, optimizer)
+    if is_plain:
+        optimizer.register_step_post_hook(keep_in_bf16)
+    model, optimizer = accelerator.prepare(model, optimizer)
     for step in range(STEPS + 1):
         if step % EVERY == 0:
-            with torch.no_grad(), torch.autocast("cpu"):
-                losses.append(statistics.mean(model(input_ids=ids, labels=ids).loss.item() for ids in held_out))
+            with torch.no_grad():
+                losses.append(model(input_ids=held_out[:, 0], labels=held_out[:, 0]).loss.item())
         if step < STEPS:
-            granite.step(model, optimizer, training[step], accelerator, autocast=True)
+            granite.step(model, optimizer, training[step], accelerator)
     return losses
 
 
@@ -95,7 +103,7 @@ def learning():
 def costs():
     print("| Job | Step | Peak memory | Estimate |\n|---|---|---|---|")
     for name, settings in JOBS.items():
-        run = Run(Job(**{"mode": "full", "tokens": TOKENS} | settings), LAYERS, steps=3 if "AdamW, " in name else 1)
+        run = Run(Job(**{"mode": "full", "tokens": 256} | settings), LAYERS, steps=3 if "AdamW, " in name else 1)
         own, estimated = measure(run), run.estimated()
         print(
             f"| {name} | {own.seconds:.1f} s | {own.peak / 1e9:.1f} GB | {estimated / own.peak - 1:+.0%} |", flush=True

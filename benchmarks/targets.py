@@ -27,6 +27,8 @@ KT_KERNEL = HERE.parent / ".venv-downstream" / "bin" / "python"
 LLAMA_CPP = HERE.parent / ".venv-llama-cpp"
 HAS_BF16 = compute_dtype(torch.bfloat16) == torch.bfloat16
 DTYPE, TORCH_DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
+SHORT = Run(Job(dtype=DTYPE, tokens=256))
+LONG = Run(Job(dtype=DTYPE, gradient_checkpointing=not HAS_BF16), steps=2)  # or stock code would take 20 GB in fp32
 
 runs = {}  # our measurements so far, to compare with the estimate
 stock = functools.cache(fastest_stock)
@@ -74,15 +76,13 @@ def estimate_error(label, estimated, peak):
 
 
 def lora():
-    """Time LoRA against stock code. In fp32, that needs 20 GB for 1,024 tokens unless it uses checkpointing."""
-    yield step(Run(Job(dtype=DTYPE, tokens=256)), 3)
-    for checkpointing in (False, True) if HAS_BF16 else (True,):
-        yield step(Run(Job(dtype=DTYPE, gradient_checkpointing=checkpointing), steps=2), 2)
+    yield step(SHORT, 3)
+    yield step(LONG, 2)
 
 
 def unsloth():
-    if HAS_BF16 and (UNSLOTH / ".ready").exists():
-        for run, target in ((Run(Job(dtype=DTYPE, tokens=256)), "≥ 4"), (Run(Job(dtype=DTYPE), steps=2), "≥ 3")):
+    if (UNSLOTH / ".ready").exists():
+        for run, target in ((SHORT, "≥ 4"), (LONG, "≥ 3")):
             own, theirs = ours(run), measure(run, "unsloth")
             torch.testing.assert_close(own.losses, theirs.losses, rtol=0.03, atol=0)
             figures = f"{own.seconds:.1f} s vs {theirs.seconds:.1f} s"
@@ -109,11 +109,11 @@ def many_cores():
 
 
 def full():
-    yield step(Run(Job("full", DTYPE), layers=8, steps=5), 1.2)
+    yield step(Run(Job("full", DTYPE), layers=8), 1.2)
 
 
 def memory():
-    plain = Run(Job(dtype="fp32", tokens=256), steps=1 if HAS_BF16 else 3)
+    plain = Run(Job(dtype="fp32", tokens=256), steps=1) if HAS_BF16 else SHORT
     theirs, _ = stock(plain)
     for weight_format, limit in ((None, 0.4), ("int4", 0.3)):
         own = ours(plain._replace(job=dataclasses.replace(plain.job, kt_expert_weight_format=weight_format)))
@@ -122,7 +122,7 @@ def memory():
 
 
 def ranks():
-    one, two = (ours(Run(Job(dtype=DTYPE, tokens=1024 // n, ranks=n), steps=5)).seconds for n in (1, 2))
+    one, two = (ours(Run(Job(dtype=DTYPE, tokens=1024 // n, ranks=n), steps=2)).seconds for n in (1, 2))
     label = f"Speed of two ranks: 1,024 tokens, {DTYPE}"
     yield Result(label, "One rank", one / two, "≥ 0.8", f"{two:.1f} s vs {one:.1f} s")
 

@@ -3,7 +3,9 @@
 import collections
 import gc
 import os
+import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import accelerate_kt
 from accelerate_kt.moe import calibration
 from accelerate_kt.moe.layers import base
 from accelerate_kt.moe.ops import page_locking, schedule, streaming
+from accelerate_kt.moe.ops.transfer import CPU, transfer
 from accelerate_kt.moe.registry import hosted_layers
 from helpers.loading import rounded_to
 from helpers.models import build, with_lora
@@ -115,6 +118,29 @@ def test_without_room_to_lock_weights_are_staged_and_locks_end_with_them(monkeyp
     assert locked.bytes["host copy"] / 4 < 0.1 * weights  # adapters, of four times the rank 8 to scale
 
 
+def is_left_out_of_a_fork(address):
+    for start, end, flags in re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text()):
+        if int(start, 16) <= address < int(end, 16):
+            return "dc" in flags.split()
+    return False
+
+
+def test_locked_pages_are_left_out_of_a_fork_and_a_lock_ends_when_its_storage_moves():
+    weight = torch.zeros(2**20)
+    middle = weight.data_ptr() + 2**21
+    assert not is_left_out_of_a_fork(middle)
+    assert page_locking.page_lock(weight, GPU) and is_left_out_of_a_fork(middle)
+    release = page_locking._locked[weight.untyped_storage()].release
+    assert not page_locking.page_lock(weight.share_memory_(), GPU)
+    assert not release.alive and not is_left_out_of_a_fork(middle)
+
+
+def test_a_gradient_of_one_expanded_value_comes_back():
+    value = torch.ones(1, 1, device=GPU, requires_grad=True)
+    transfer(CPU, value)[0].sum().backward()
+    assert value.grad.item() == 1
+
+
 def test_weights_that_train_travel_in_the_compute_type():
     counts, weights = count_a_pass(qwen3_layer(trains=True, expert_device="gpu")[1], 256), 128 * 3 * 128 * 64
     assert counts.bytes["upload"] == pytest.approx(2 * 2 * weights, rel=0.05)
@@ -165,6 +191,11 @@ def test_a_shared_expert_runs_while_the_host_computes(checkpointing):
     assert_matches([train_prepared(*job)], train_plain(deepseek()), 1e-4)
 
 
+def test_a_model_with_a_shared_expert_can_be_pickled():
+    model, ids = prepared(deepseek())[1], batch(0).to(GPU)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, model(ids).logits)
+
+
 def train(options, settings):
     job = prepared(build(**options), **settings)
     return train_prepared(*job), accelerate_kt.describe(job[1])
@@ -195,17 +226,24 @@ def test_the_busiest_stay_and_never_cross_the_bus_again():
 
 
 @pytest.mark.parametrize("change", ["merge", "data"])
-def test_the_gpus_copy_follows_a_change_of_the_weights(change):
-    plain, ids = build("qwen", "lora"), batch(0)
-    model = prepared(build("qwen", "lora"), num_gpu_experts=4)[1]
-    model(input_ids=ids.to(GPU))
+def test_the_gpus_copy_follows_a_change_of_weights_that_were_mapped_from_a_file(tmp_path, change):
+    build("granite").save_pretrained(tmp_path)
+
+    def load():
+        torch.manual_seed(0)
+        return with_lora(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "granite")
+
+    plain, ids = load(), batch(0)
+    model = prepared(load(), num_gpu_experts=4)[1]
+    before = model(input_ids=ids.to(GPU)).logits.cpu()
     for each in (plain, model):
-        each.merge_adapter() if change == "merge" else each.get_base_model().model.layers[
-            0
-        ].mlp.experts.get_param().data.mul_(2)
-    torch.testing.assert_close(
-        model(input_ids=ids.to(GPU)).logits.cpu(), plain(input_ids=ids).logits, rtol=1e-3, atol=1e-3
-    )
+        if change == "merge":
+            each.merge_adapter()
+        else:
+            next(p for name, p in each.named_parameters() if name.endswith("down_proj")).data.mul_(2)
+    expected = plain(input_ids=ids).logits
+    assert change == "merge" or not torch.allclose(before, expected, atol=1e-2)
+    torch.testing.assert_close(model(input_ids=ids.to(GPU)).logits.cpu(), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_checkpoint_keeps_the_choice(tmp_path):

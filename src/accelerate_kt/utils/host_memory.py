@@ -35,6 +35,14 @@ def reclaim_first(address: int, size: int) -> None:
         _libc().madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), _MADV_COLD)
 
 
+def set_inherited(address: int, size: int, is_inherited: bool) -> None:
+    """Tell Linux whether a forked process gets the pages that lie wholly inside this range."""
+    start, end = (address // mmap.PAGESIZE + 1) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and start < end:
+        advice = mmap.MADV_DOFORK if is_inherited else mmap.MADV_DONTFORK
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

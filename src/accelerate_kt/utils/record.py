@@ -77,7 +77,7 @@ class Record(TypedDict, total=False):
     # A `Trainer`
     resumed_checkpoint: "Checkpoint | None"
     evaluated_sets: list[str]  # whose workers had started when the resumed checkpoint was saved
-    logged_stats: "Stats"  # at the last log
+    logged_stats: "Stats | None"  # at the last log
     predicted_samples: int | None  # in the batch that context parallel ranks are evaluating
     prediction_splits: "list[Split] | None"
 

@@ -4,10 +4,11 @@ import time
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from accelerate_kt import stats
 from helpers.models import build
-from helpers.trainer import fit
+from helpers.trainer import fit, make_trainer
 from helpers.training import BATCH, LENGTH, batch, make_accelerator, prepared, train_prepared
 
 
@@ -62,6 +63,24 @@ def test_trainer_logs_the_scalars(ranks, tmp_path, trl):
     for entry in ranks(1).run(fit, tmp_path, {"kind": "qwen", "mode": "lora"}, trl=trl, save_strategy="no")[0][0]:
         assert entry["kt_tokens_per_second"] > 0 and 0 < entry["kt_host_experts_share"] < 1
         assert entry["kt_copies_share"] == entry["kt_waiting_share"] == 0 and entry["kt_load_imbalance"] >= 1
+
+
+def train_twice_with_other_logs(folder):
+    class Chatty(TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            trainer.log({"mine": 1})
+
+    trainer = make_trainer(folder, {"kind": "qwen"}, save_strategy="no", eval_strategy="steps", eval_steps=2)
+    trainer.add_callback(Chatty())
+    trainer.train()
+    time.sleep(1)
+    runtime = trainer.train().metrics["train_runtime"]
+    return [entry["kt_tokens_per_second"] for entry in trainer.state.log_history if "loss" in entry], runtime
+
+
+def test_a_log_covers_its_own_steps_alone(ranks, tmp_path):
+    ((speeds, runtime),) = ranks(1).run(train_twice_with_other_logs, tmp_path)
+    assert len(speeds) == 3 and sum(BATCH * LENGTH / speed for speed in speeds) < runtime + 0.5
 
 
 def test_the_profiler_sees_the_engine():

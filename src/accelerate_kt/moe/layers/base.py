@@ -17,6 +17,7 @@ from accelerate_kt.moe.layers.split import Split
 from accelerate_kt.moe.layers.usage import Usage
 from accelerate_kt.moe.ops.mlp import Projection
 from accelerate_kt.moe.ops.streaming import Streamer
+from accelerate_kt.moe.parallel.sharding import local
 from accelerate_kt.moe.weights.lazy import LazyParameter
 from accelerate_kt.moe.weights.prefetch import Prefetcher
 from accelerate_kt.moe.weights.states import upcast
@@ -25,6 +26,7 @@ from accelerate_kt.patches.instances import LORA_MERGE
 from accelerate_kt.patching.checks import marker
 from accelerate_kt.quantization.base import Weights
 from accelerate_kt.quantization.registry import StorageFormat, format_name
+from accelerate_kt.utils import write_tracking
 from accelerate_kt.utils.record import update_record
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -111,6 +113,8 @@ class ExpertLayer(ABC):
         self.awaits_routing = not self.usage.load.any()
         busiest = sorted(sorted(self.frozen_experts(), key=lambda expert: -self.usage.load[expert])[:count])
         if busiest != self.gpu_experts:
+            for slot in self.matrix_slots():
+                _make_trackable(slot.parameter)
             self.keep_on_gpu(busiest)
 
     def choose(self, experts: list[int], in_full: bool) -> None:
@@ -179,6 +183,8 @@ class ExpertLayer(ABC):
             if self.is_lean and not slot.is_adapter and weight.dtype == torch.bfloat16:
                 self._mark_lean(slot)  # it may have been unfrozen or replaced since `prepare`
                 return accumulating_stochastically(slot.parameter)
+        elif self.gpu_experts:
+            _make_trackable(slot.parameter)
         return getattr(slot.module, slot.name)
 
     def untrainable_error(self, storage: StorageFormat) -> ValueError:
@@ -249,3 +255,11 @@ class ExpertLayer(ABC):
                     "loading a quantized checkpoint, or load it dequantized. Otherwise move that tensor out of the "
                     "experts, or leave this module on the accelerator by naming only the others in `kt_expert_modules`."
                 )
+
+
+def _make_trackable(parameter: Tensor) -> None:
+    """Move a frozen, plain weight out of a mapped file, where a write would leave its copy on the GPU stale unseen."""
+    if not parameter.requires_grad and compact_storage(parameter) is None:
+        with torch.inference_mode(False), torch.no_grad():
+            if (values := local(parameter)).numel() and write_tracking.track(values) is None:
+                values.data = values.clone()

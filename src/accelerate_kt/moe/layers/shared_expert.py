@@ -18,7 +18,8 @@ class SharedExpert:
         self._module = module
         self._inputs: Tensor | None = None
         self._early: tuple[Tensor, int, Tensor] | None = None  # its input, that input's version, and its result
-        self._forward: Callable[..., Any] = module.forward
+        # Not the bound method, which pickle would look up again by name, and find this one's `_call`.
+        self._forward: Callable[..., Any] = vars(module).get("forward", functools.partial(type(module).forward, module))
         block.register_forward_pre_hook(self._enter_block)
         block.register_forward_hook(self._leave_block, always_call=True)
         SHARED_EXPERT_FORWARD.install(module, functools.partial(SharedExpert._call, self))

@@ -232,8 +232,8 @@ def _each_tensor(weights: Weights, change: Callable[[Tensor], Tensor]) -> Weight
 
 
 def _stamp(tensor: Tensor) -> Hashable:
-    """Return a value that changes if the tensor is replaced or written to."""
-    return write_tracking.read_address(tensor), tensor.dtype, write_tracking.track(tensor) or tensor._version
+    """Return a value that changes if the tensor is replaced or written to. Nothing writes to the expert cache's."""
+    return write_tracking.read_address(tensor), tensor.dtype, write_tracking.track(tensor)
 
 
 def _upcast(stack: Weights | None, dtype: torch.dtype) -> Tensor | None:

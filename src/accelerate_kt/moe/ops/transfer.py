@@ -37,7 +37,8 @@ class _Copy:
         self._order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)  # so all stay aligned
         self._done = None
         with Span("transfer", "copies"):
-            parts = [tensors[index].detach().contiguous().view(-1).view(torch.uint8) for index in self._order]
+            dense = [tensors[index].detach().contiguous() for index in self._order]
+            parts = [each.as_strided([each.numel()], [1]).view(torch.uint8) for each in dense]
             self._sizes = [len(part) for part in parts]
             pinned = torch.empty(sum(self._sizes), dtype=torch.uint8, device=CPU, pin_memory=True)
             if device == CPU:

@@ -12,7 +12,7 @@ from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.fsdp2.presharded import sharded_by_transformers
 from accelerate_kt.kt_kernel.wrappers import kernel_wrappers
 from accelerate_kt.moe.registry import has_split_experts, hosted_layers
-from accelerate_kt.moe.stats import stats
+from accelerate_kt.moe.stats import Stats, stats
 from accelerate_kt.moe.trainable import named_splits
 from accelerate_kt.patching.checks import require
 from accelerate_kt.patching.patch import Original, apply_module, around
@@ -88,14 +88,26 @@ def has_mixed_mesh_grads(original: Original, self: Trainer, model: nn.Module) ->
     return not (hosted_layers(model) or self.accelerator.is_fsdp2) and original(self, model)
 
 
+@around(Trainer, "_inner_training_loop", why="The engine's figures in the first log start here.", until="Never.")
+def training_loop(original: Original, self: Trainer, *args: Any, **kwargs: Any) -> Any:
+    update_record(self, logged_stats=_stats(self))
+    return original(self, *args, **kwargs)
+
+
 @around(Trainer, "log", why="Adds the engine's figures since the last log, for trackers to plot.", until="Never.")
 def log(original: Original, self: Trainer, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-    if self.model is not None and uses_kt(self) and hosted_layers(self.model):
-        now, earlier = stats(self.model), record_of(self).get("logged_stats")
-        update_record(self, logged_stats=now)  # so that an evaluation's passes count in no training step
+    ends_evaluation = any(name.endswith("_samples_per_second") for name in logs)  # whose passes count in no step
+    if ("loss" in logs or ends_evaluation) and (now := _stats(self)):
+        earlier = record_of(self).get("logged_stats")
+        update_record(self, logged_stats=now)
         if "loss" in logs:
             logs.update({f"kt_{name}": value for name, value in (now - earlier if earlier else now).scalars().items()})
     return original(self, logs, *args, **kwargs)
+
+
+def _stats(trainer: Trainer) -> Stats | None:
+    model = trainer.model
+    return stats(model) if model is not None and uses_kt(trainer) and hosted_layers(model) else None
 
 
 @around(

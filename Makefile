@@ -4,12 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 DOWNSTREAM := tests/environments/downstream
-NOT_SLOW := $(if $(QUICK),-m "not slow")
-AND_NOT_SLOW := $(if $(QUICK), and not slow)
+NOT_SLOW = $(if $(QUICK),-m "not slow")
+AND_NOT_SLOW = $(if $(QUICK), and not slow)
 # Tests start hundreds of processes, and without the bytecode cache each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 # Tests run more processes than there are cores, so an idle thread must not spin.
 test test-% conformance conformance-quick: export OMP_WAIT_POLICY = PASSIVE
+test : export QUICK ?= 1
 # On some CPUs, importing bitsandbytes would fetch a kernel from the Hub.
 test test-%: export HF_HUB_OFFLINE = 1
 
@@ -47,7 +48,7 @@ docs: $(VENV)/.ready ## Regenerate the tables of settings, pairs, models and pat
 
 ### Tests that CI runs. ARGS="-k name" goes to pytest. QUICK=1 leaves out the slow cases, as CI does
 
-test: $(VENV)/.ready ## Run the main tests in two processes, or in one with WORKERS=0
+test: $(VENV)/.ready ## Run the main tests in two processes, or in one with WORKERS=0. QUICK= adds the slow cases
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not commands$(AND_NOT_SLOW)" $(ARGS)
 
 test-commands: $(VENV)/.ready ## Run the tests that start real launchers, jobs, compilers and installs

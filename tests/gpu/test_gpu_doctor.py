@@ -31,6 +31,6 @@ def test_it_trains_with_each_expert_device():
 )
 def test_it_notices_an_engine_at_fault(monkeypatch, capsys, fault, verdict):
     run = grouped.GroupedExperts._run
-    monkeypatch.setattr(grouped.GroupedExperts, "_run", lambda *args: fault(run(*args)))
+    monkeypatch.setattr(grouped.GroupedExperts, "_run", lambda *args, **kwargs: fault(run(*args, **kwargs)))
     assert trial_training.main() == 1
     assert capsys.readouterr().out.count(verdict) == 6

@@ -105,6 +105,7 @@ def train(kind, mode):
     return train_prepared(accelerator, *accelerator.prepare(model, make_optimizer(model)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(("kind", "mode"), [("qwen", "full"), ("granite", "full"), ("qwen", "lora")])
 def test_training_matches_one_plain_process(ranks, size, kind, mode):

@@ -119,6 +119,7 @@ RECORD: dict[Feature, list[Names]] = {
     ],
     Feature.OPTIMIZERS: [
         sets("bitsandbytes.optim.optimizer", "mng pid2config index2config optimizer_name min_8bit_size max_unorm"),
+        has("torchao.optim.adam", "_AdamBase"),
         has("torchao.optim.adam:_AdamBase", "_new_buffer"),
         has("torchao.optim.subclass_8bit:OptimState8bit", "tensor_attrs"),
         has("transformers.optimization:Adafactor", "_rms"),

@@ -230,6 +230,7 @@ def resume(folder, options, settings):
     return straight, train_prepared(accelerator, model, optimizer, range(1, 3))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 @pytest.mark.parametrize(
     ("options", "kt"), [({"double": True}, False), ({"kind": "granite", "storage": BF16, "double": True}, True)]

@@ -277,6 +277,7 @@ def experts_read_by_saves(base, folder, weight_format, dtype):
     return counts
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
     ("weight_format", "dtype"), [(None, torch.bfloat16), (None, torch.float32), ("int8", torch.float32)]

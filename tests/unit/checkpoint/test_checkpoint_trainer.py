@@ -23,6 +23,7 @@ def fit_layer_by_layer(*args, **kwargs):
         return fit(*args, **kwargs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [LORA, FULL], ids=str)
 @pytest.mark.parametrize(
     ("saving", "layout", "loading"), [(1, "", 2), (2, "SHARDED_STATE_DICT", 1), (2, "FULL_STATE_DICT", 1)]

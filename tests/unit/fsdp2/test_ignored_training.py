@@ -58,6 +58,7 @@ def test_trainable_ignored_modules_match(ranks, patterns, model, count, options)
     assert_matches([first, second], train_plain(build(**model)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("patterns", [DOWN, ".*norm", "lm_head"])
 def test_mixed_precision(ranks, precision, patterns):

@@ -92,6 +92,7 @@ def train_wrapped(ignoring, fsdp):
     return train_prepared(accelerator, model, accelerator.prepare(make_optimizer(model)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ignoring", ["nothing", "a list", "a regex"])
 @pytest.mark.parametrize("fsdp", [{}, {"cpu_ram_efficient_loading": True, "activation_checkpointing": True}], ids=len)
 def test_wrapped_experts_stay_out_of_fsdp2(ranks, ignoring, fsdp):

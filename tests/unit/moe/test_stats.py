@@ -32,6 +32,7 @@ def routing_of(model, kind):
     return torch.stack([ids.flatten().bincount(minlength=4) for ids in load])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(("kind", "checkpointing"), [("qwen", "non-reentrant"), ("module_list", "reentrant")])
 def test_counts_are_the_routers_over_all_ranks_and_replays_do_not_count(ranks, size, kind, checkpointing):

@@ -143,6 +143,7 @@ def clip(kind, how, through_torch):
     return clipper.clip_grad_norm_(model.parameters(), 0.01, how), gradients(model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("through_torch", [False, True])
 @pytest.mark.parametrize("how", ["value", 1, float("inf")])
 @pytest.mark.parametrize("kind", ["grouped", "module_list"])

@@ -170,6 +170,7 @@ $(VENV)/.ready: setup.py setup.cfg constraints.txt
 	touch $@
 
 .venv-unsloth/.ready: | $(VENV)/.ready
+	$(BIN)/python -m pip install --upgrade --target $(@D) requests
 	$(BIN)/python -m pip install --upgrade --no-deps --target $(@D) unsloth==2026.10.9 unsloth_zoo==2026.12.13
 	touch $@
 

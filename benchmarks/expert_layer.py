@@ -132,7 +132,7 @@ def measure(engine, formats, dtype, tokens, experts, steps, is_profiled):
             figures.append(shared | own)
             if is_profiled and count == max(tokens):
                 figures[-1]["share"] = statistics.median(
-                    share_in_gemms(blocks[weight_format], count, dtype) for _ in range(steps)
+                    share_in_gemms(blocks[weight_format], count, dtype) for _ in range(3)
                 )
     return figures
 

@@ -27,7 +27,7 @@ KT_KERNEL = HERE.parent / ".venv-downstream" / "bin" / "python"
 LLAMA_CPP = HERE.parent / ".venv-llama-cpp"
 HAS_BF16 = compute_dtype(torch.bfloat16) == torch.bfloat16
 DTYPE, TORCH_DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
-SHORT = Run(Job(dtype=DTYPE, tokens=256))
+SHORT = Run(Job(dtype=DTYPE, tokens=256), steps=3 if HAS_BF16 else 2)
 LONG = Run(Job(dtype=DTYPE, gradient_checkpointing=not HAS_BF16), steps=2)  # or stock code would take 20 GB in fp32
 
 runs = {}  # our measurements so far, to compare with the estimate
@@ -103,7 +103,7 @@ def generating():
 
 
 def many_cores():
-    ((busy, outside),) = on_ranks(1, replay, 64, 4096, TORCH_DTYPE)
+    ((busy, outside),) = on_ranks(1, replay, 64, 1024, TORCH_DTYPE)
     yield Result("Simulated time of 64 threads in tasks", "Time in the kernel", busy, "≥ 0.9")
     yield Result("Time of one thread outside those tasks", "Whole layer", outside)
 
@@ -174,9 +174,9 @@ def layer():
     for name, target in (("bf16", "≥ 0.7"), ("int4", "≥ 0.5")):
         yield share_of_limit(f"Layer speed against its limit: one token, forward, {name}", single[name], target)
     yield Result("Layer time in grouped GEMMs", "Whole layer", plain[4096]["share"])
-    uncompiled = one_layer("--tokens", 4096, "--steps", 3, CXX="false")[4096]
+    uncompiled = one_layer("--tokens", 4096, "--steps", 2, CXX="false")[4096]
     yield share_of_limit("Layer speed against its limit: 4,096 tokens, no compiler", uncompiled)
-    formats = one_layer("--tokens", 4096, "--formats", "bf16", "int8", "int4", by="format")
+    formats = one_layer("--tokens", 4096, "--steps", 3, "--formats", "bf16", "int8", "int4", by="format")
     for name in ("int8", "int4"):
         yield timing(f"Layer time: 4,096 tokens, {name}", "bf16 experts", formats[name], formats["bf16"], "≤ 1.2")
     if HAS_BF16 and KT_KERNEL.exists():

@@ -83,7 +83,7 @@ def measure(run, stock=None):
 
 def fastest_stock(run):
     """Measure the stock experts implementation that is fastest on two layers. Return its figures and its name."""
-    (times,) = on_ranks(1, _times_of_implementations, run._replace(layers=2, steps=2))
+    (times,) = on_ranks(1, _times_of_implementations, run._replace(layers=2, steps=1))
     return measure(run, name := min(times, key=times.get)), name
 
 

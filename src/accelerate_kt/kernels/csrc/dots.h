@@ -32,7 +32,8 @@ struct Dots {
   bool adds;
 };
 
-template <class T, int ROWS, int LINES> void dot_tile(Dots &given) {
+// With `UPCASTS`, the weights are bf16 and the inputs fp32.
+template <class T, bool UPCASTS, int ROWS, int LINES> void dot_tile(Dots &given) {
   const Dots dots = given;
   Floats sums[ROWS][DOT_COLUMNS] = {};
   const char *ahead = dots.ahead;
@@ -44,7 +45,7 @@ template <class T, int ROWS, int LINES> void dot_tile(Dots &given) {
     for (int i = 0; i < ROWS; i++) left[i] = load<Words>(dots.left[i] + at);
 #pragma GCC unroll 4
     for (int j = 0; j < DOT_COLUMNS; j++) {
-      Words right = load<Words>(dots.right[j] + at);
+      Words right = UPCASTS ? (Words)unpack<BF16>(dots.right[j] + at / 2) : load<Words>(dots.right[j] + at);
 #pragma GCC unroll 6
       for (int i = 0; i < ROWS; i++) sums[i][j] = add_product(sums[i][j], left[i], right, T());
     }
@@ -62,19 +63,26 @@ template <class T, int ROWS, int LINES> void dot_tile(Dots &given) {
 template <class T>
 void multiply_dots(const Stack &inputs, const Stack &stack, int64_t expert, const Task &task, bool adds,
                    Scratch &scratch) {
-#define TILES(L) \
-  {dot_tile<T, 1, L>, dot_tile<T, 2, L>, dot_tile<T, 3, L>, dot_tile<T, 4, L>, dot_tile<T, 5, L>, dot_tile<T, 6, L>}
-  static constexpr void (*tiles[3][6])(Dots &) = {TILES(1), TILES(2), TILES(4)};
+#define TILES(U, L) {dot_tile<T, U, 1, L>, dot_tile<T, U, 2, L>, dot_tile<T, U, 3, L>, \
+                     dot_tile<T, U, std::min(4, DOT_ROWS), L>, dot_tile<T, U, std::min(5, DOT_ROWS), L>, \
+                     dot_tile<T, U, DOT_ROWS, L>}
+  constexpr bool IS_FP32 = sizeof(T) == 4;
+  static constexpr void (*tiles[2][3][6])(Dots &) = {{TILES(false, 1), TILES(false, 2), TILES(false, 4)},
+                                                     {TILES(IS_FP32, 1), TILES(IS_FP32, 2), TILES(IS_FP32, 4)}};
 #undef TILES
   const int64_t depth = inputs.columns, bytes = depth * sizeof(T), count = ceil_div(task.rows, DOT_ROWS);
   const int64_t height = ceil_div(task.rows, count), block = DOT_COLUMNS * depth * BITS[stack.element] / 8;
   const int64_t step = stack.row_stride * DOT_COLUMNS <= block + 512 ? ceil_div(block, count * bytes / (4 * LANES)) : 0;
-  const auto &tile = tiles[(step > 64) + (step > 128)];
+  const bool upcasts = IS_FP32 && stack.element == BF16;
+  const auto &tile = tiles[upcasts][(step > 64) + (step > 128)];
   Dots dots = {{}, {}, nullptr, step, bytes, nullptr, round_up(task.columns, PANEL<T>), adds};
   for (int64_t column = 0; column < task.columns; column += DOT_COLUMNS) {
-    for (int j = 0; j < DOT_COLUMNS; j++)
-      dots.right[j] = (const char *)read_row(stack, expert, task.first + column + j, 0, depth, depth,
-                                             (T *)scratch.right + j * depth);
+    for (int j = 0; j < DOT_COLUMNS; j++) {
+      const int64_t row = std::min(task.first + column + j, stack.rows - 1);  // sums past the last are not used
+      T *buffer = (T *)scratch.right + j * depth;
+      dots.right[j] =
+          upcasts ? stack.at(expert, row, 0) : (const char *)read_row(stack, expert, row, 0, depth, depth, buffer);
+    }
     dots.ahead = stack.at(expert, task.first + column, 0) + std::max<int64_t>(block, 8192);
     for (int64_t row = 0; row < task.rows; row += height) {
       const int64_t rows = std::min(height, task.rows - row);

@@ -59,11 +59,14 @@ void multiply_strips(const Stack &inputs, const Stack &stack, int64_t expert, co
                      Scratch &scratch) {
   constexpr int64_t PAIR = 4 / sizeof(T), WIDTH = PANEL<T>, DEPTH = STRIP_WORDS * PAIR;
   const int64_t padded = round_up(task.columns, WIDTH), height = ceil_div(task.rows, ceil_div(task.rows, TILE_ROWS));
+  const bool upcasts = sizeof(T) == 4 && stack.element == BF16 && padded == task.columns;  // as it packs
   for (int64_t done = 0; done < stack.rows; done += DEPTH) {
     const int64_t words = words_of<T>(std::min(DEPTH, stack.rows - done)), next = std::min(done + DEPTH, stack.rows);
     const T *rows[DEPTH];
     for (int64_t i = 0; i < words * PAIR; i++)
-      rows[i] = read_row(stack, expert, done + i, task.first, task.columns, padded, (T *)scratch.right + i * padded);
+      rows[i] = upcasts ? (const T *)stack.at(expert, done + i, task.first)
+                        : read_row(stack, expert, done + i, task.first, task.columns, padded,
+                                   (T *)scratch.right + i * padded);
     Prefetch ahead(stack, expert, next, std::min(DEPTH, stack.rows - next), task.first, task.columns);
     const int64_t lines = ceil_div(ahead.rows * ahead.lines, padded / WIDTH * ceil_div(task.rows, height));
     Tile tile = {{}, scratch.left, 1, words, nullptr, padded, adds || done};
@@ -71,7 +74,9 @@ void multiply_strips(const Stack &inputs, const Stack &stack, int64_t expert, co
       for (int64_t word = 0; word < words; word++)
 #pragma GCC unroll 4
         for (int64_t at = 0; at < WIDTH; at += LANES)
-          store(scratch.left + word * WIDTH + at, interleaved(rows + word * PAIR, column + at));
+          store(scratch.left + word * WIDTH + at,
+                upcasts ? (Words)unpack<BF16>((const char *)rows[word] + 2 * (column + at))
+                        : interleaved(rows + word * PAIR, column + at));
       for (int64_t row = 0; row < task.rows; row += height) {
         const int64_t count = std::min(height, task.rows - row);
         for (int64_t i = 0; i < count; i++) tile.left[i] = (const int32_t *)inputs.at(0, task.top + row + i, done);

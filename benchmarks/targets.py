@@ -28,7 +28,8 @@ LLAMA_CPP = HERE.parent / ".venv-llama-cpp"
 HAS_BF16 = compute_dtype(torch.bfloat16) == torch.bfloat16
 DTYPE, TORCH_DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
 SHORT = Run(Job(dtype=DTYPE, tokens=256), steps=3 if HAS_BF16 else 2)
-LONG = Run(Job(dtype=DTYPE, gradient_checkpointing=not HAS_BF16), steps=2)  # or stock code would take 20 GB in fp32
+# In fp32 a step takes stock code a minute, and 20 GB without checkpointing.
+LONG = Run(Job(dtype=DTYPE, gradient_checkpointing=not HAS_BF16), steps=2 if HAS_BF16 else 1)
 
 runs = {}  # our measurements so far, to compare with the estimate
 stock = functools.cache(fastest_stock)
@@ -122,7 +123,7 @@ def memory():
 
 
 def ranks():
-    one, two = (ours(Run(Job(dtype=DTYPE, tokens=1024 // n, ranks=n), steps=2)).seconds for n in (1, 2))
+    one, two = (ours(Run(Job(dtype=DTYPE, tokens=1024 // n, ranks=n), layers=8)).seconds for n in (1, 2))
     label = f"Speed of two ranks: 1,024 tokens, {DTYPE}"
     yield Result(label, "One rank", one / two, "≥ 0.8", f"{two:.1f} s vs {one:.1f} s")
 

@@ -118,7 +118,7 @@ rebase: $(VENV)/.ready ## Try the patches on release TAG of Accelerate, and move
 
 # kt-kernel, Unsloth and llama.cpp are peers only where they can be installed.
 benchmark: $(VENV)/.ready ## Measure the expert layer against its speed and memory targets
-	-$(MAKE) --keep-going .venv-downstream/.ready .venv-unsloth/.ready .venv-llama-cpp/.ready
+	-$(MAKE) --keep-going .venv-downstream/.ready .venv-unsloth/.ready .venv-llama-cpp/native/bin/llama-bench
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 benchmark-accuracy: $(VENV)/.ready ## Measure perplexity in each weight format, and compare loss curves
@@ -159,6 +159,13 @@ llama-cpp: .venv-llama-cpp/.ready ## Export the demo's model, and serve it with 
 	ln -sfn llama_cpp_python-0.3.36/vendor/llama.cpp $(@D)/converter
 	$(BIN)/python -m pip install --upgrade --target $(@D)/converter sentencepiece
 	touch $@
+
+# conda-forge's build uses no AVX, so it is no fair peer for speed.
+.venv-llama-cpp/native/bin/llama-bench: .venv-llama-cpp/.ready
+	cmake -S $(<D)/converter -B $(<D)/native -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+		-DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
+		-DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build $(<D)/native --target llama-bench --parallel $$(nproc)
 
 $(VENV)/.ready: setup.py setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -18,6 +18,7 @@ from accelerate_kt import KTransformersPlugin
 from llama_cpp import convert
 
 TOKENS, REPEATS, THREADS = 32, 5, psutil.cpu_count(logical=False)
+BENCH = "native/bin/llama-bench"
 
 
 def on_the_engine(dtype):
@@ -41,7 +42,7 @@ def in_llama_cpp(tools):
 
     def speed(file):
         flags = ["-m", file, "-t", THREADS, "-p", 0, "-n", TOKENS, "-r", 3, "-o", "json"]
-        output = subprocess.run([tools / "bin" / "llama-bench", *map(str, flags)], check=True, capture_output=True)
+        output = subprocess.run([tools / BENCH, *map(str, flags)], check=True, capture_output=True)
         return statistics.median(json.loads(output.stdout)[0]["samples_ts"])
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -97,7 +97,7 @@ def generating():
 
     ((adapted, plain),) = on_ranks(1, generation.on_the_engine, TORCH_DTYPE)
     yield result(f"Generation speed: expert adapters, {DTYPE}", "No adapters", adapted, plain, "≥ 0.85")
-    if (LLAMA_CPP / ".ready").exists():
+    if (LLAMA_CPP / generation.BENCH).exists():
         theirs, kind = generation.in_llama_cpp(LLAMA_CPP)
         print(f"llama.cpp uses {kind}.")
         yield result(f"Generation speed: no adapters, {DTYPE}", "llama.cpp", plain, theirs)

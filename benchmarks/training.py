@@ -133,6 +133,7 @@ def _load(run, dtype, stock):
 
 def _load_with_unsloth(run, dtype):
     os.environ.update(UNSLOTH_FORCE_CPU="1", UNSLOTH_DISABLE_STATISTICS="1")
+    os.environ["UNSLOTH_COMPILE_LOCATION"] = str(UNSLOTH / "compiled")
     sys.path.append(str(UNSLOTH))
     from unsloth import FastModel
 

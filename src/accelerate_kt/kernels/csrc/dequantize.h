@@ -101,13 +101,22 @@ void dequantize_as(const Stack &stack, int64_t expert, int64_t row, int64_t firs
       return;
     }
 #endif
+  // compressed-tensors multiplies in the type of its scales.
+  auto scaled = [](const char *p, float scale, bool is_bf16) {
+    const Floats values = E >= INT8 ? unpack<E>(p) * scale : unpack<E>(p);
+    return E == INT4 && sizeof(T) == 4 && is_bf16 ? (Floats)rounded(values) : values;
+  };
+  if (BITS[E] == 4 && width == 32 && scale_element == BF16 && (first | count) % 32 == 0) {  // as above
+    for (int64_t done = 0; done < count; done += 32) {
+      const float scale = scale_at(scales, BF16, (first + done) >> 5);
+#pragma GCC unroll 4
+      for (int at = 0; at < 32; at += LANES) put(to + done + at, scaled(from + (done >> 1) + at / 2, scale, true));
+    }
+    return;
+  }
   for (int64_t block = first / width, done = 0; done < count; block++) {
     const float scale = E >= INT8 ? scale_at(scales, scale_element, block) : 1;
-    auto convert = [&](const char *p) {
-      Floats values = E >= INT8 ? unpack<E>(p) * scale : unpack<E>(p);
-      // compressed-tensors multiplies in the type of its scales.
-      put(to + done, E == INT4 && sizeof(T) == 4 && scale_element == BF16 ? (Floats)rounded(values) : values);
-    };
+    auto convert = [&](const char *p) { put(to + done, scaled(p, scale, scale_element == BF16)); };
     const int64_t end = std::min(count, (block + 1) * width - first);
     for (; done + LANES <= end; done += LANES, from += LANES * BITS[E] / 8) convert(from);
     if (done < end) {  // the end of the row, past which nothing may be read

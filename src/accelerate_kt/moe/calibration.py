@@ -10,6 +10,7 @@ from accelerate_kt.config import keys
 from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.moe.layers.base import ExpertLayer
 from accelerate_kt.moe.ops.streaming import Streamer
+from accelerate_kt.moe.ops.transfer import PINNING_DEVICES
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.utils.log import announce
 
@@ -19,7 +20,7 @@ _TOLERANCE = 0.05  # well above 16-bit rounding, and far below what wrong weight
 
 def streamer_for(device: torch.device) -> Streamer | None:
     """Make a streamer, or return None if experts cannot be streamed to this kind of device."""
-    return Streamer(device) if device.type in ("cuda", "xpu") else None
+    return Streamer(device) if device.type in PINNING_DEVICES else None
 
 
 def require_device(settings: keys.Settings, device: torch.device) -> None:

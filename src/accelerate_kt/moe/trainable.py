@@ -16,6 +16,7 @@ from accelerate_kt.distributed.groups import Ranks
 from accelerate_kt.moe.layers.base import ExpertLayer
 from accelerate_kt.moe.layers.find import find_layers
 from accelerate_kt.moe.layers.split import Split
+from accelerate_kt.moe.layers.usage import load_of
 from accelerate_kt.moe.registry import hosted_layers
 from accelerate_kt.utils.module_names import parameters_by_name
 
@@ -106,6 +107,11 @@ def with_whole_stacks(model: nn.Module, entries: dict[str, Any]) -> dict[str, An
     return whole
 
 
+def experts_in_share(share: float, num_experts: int) -> int:
+    """Return how many experts a fraction of a layer's is, rounded up."""
+    return math.ceil(round(share * num_experts, 6))  # or 0.07 of 100 would be 8
+
+
 def busiest_experts(model: nn.Module, batches: Iterable[Any], share: float) -> dict[int, list[int]]:
     """Return the experts to which a model routes the most tokens, as a value for `kt_trainable_experts`.
 
@@ -141,7 +147,7 @@ def busiest_experts(model: nn.Module, batches: Iterable[Any], share: float) -> d
         total = torch.stack([each[number] for each in shares]).sum(0)
         if not total.any():
             raise ValueError(f"No token reached `{layer.name}`. Give `batches` that run the whole model.")
-        kept = max(1, math.ceil(round(share * layer.num_experts, 6)))
+        kept = max(1, experts_in_share(share, layer.num_experts))
         busiest[number] = sorted(total.argsort(descending=True, stable=True)[:kept].tolist())
     return busiest
 
@@ -151,4 +157,4 @@ def _count(counts: Tensor, mask: object, topk_ids: Tensor) -> None:
     ids = topk_ids.cpu()
     if isinstance(mask, Tensor) and mask.ndim == 2 and len(ids) == mask.numel():
         ids = ids[mask.cpu().flatten() != 0]
-    counts += ids[(ids >= 0) & (ids < len(counts))].bincount(minlength=len(counts))
+    counts += torch.from_numpy(load_of(ids.long(), len(counts)))

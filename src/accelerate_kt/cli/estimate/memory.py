@@ -14,6 +14,7 @@ from accelerate_kt.config.values import EXPERTS_BY_LAYER
 from accelerate_kt.kernels.adamw import BYTES_PER_WEIGHT
 from accelerate_kt.moe.ops.schedule import STREAMED_ROWS, STREAMED_WEIGHTS
 from accelerate_kt.moe.ops.streaming import IN_FLIGHT
+from accelerate_kt.moe.trainable import experts_in_share
 from accelerate_kt.moe.weights.prefetch import LOOKAHEAD
 from accelerate_kt.quantization.base import Format
 from accelerate_kt.quantization.registry import StorageFormat, bytes_per_weight, requested_format
@@ -98,7 +99,7 @@ class Job:
         """Return the fraction of a layer's experts that train, if any do."""
         if self.kt_trainable_experts is not None:
             return len(_parsed_choice(self.kt_trainable_experts).get(layer.number, ())) / layer.count
-        return math.ceil(round((self.trainable_share or 1) * layer.count, 6)) / layer.count
+        return experts_in_share(self.trainable_share or 1, layer.count) / layer.count
 
     @property
     def local_ranks(self) -> int:
@@ -228,9 +229,8 @@ def _kept_by_experts(layer: Experts, shape: Shape, job: Job) -> float:
 
 def _dense_on_rank(shape: Shape, job: Job, has_gpu: bool) -> tuple[Parts, Parts]:
     """Return what one rank's dense part takes where it computes, at its peak, and what it has offloaded to the host."""
-    trainable = {"frozen": job.lora_rank * shape.dense.lora, "lora": 0, "full": job.trains_dense * shape.dense.count}[
-        job.mode
-    ]
+    adapters = job.lora_rank * shape.dense.lora
+    trainable = {"frozen": adapters, "lora": 0, "full": job.trains_dense * shape.dense.count}[job.mode]
     frozen = shape.dense.count * ((not job.trains_dense) + job.reference_model)
     offloads = has_gpu and job.kt_offload_dense
     optim, largest = OPTIMS[job.optim], min(trainable, shape.dense.largest)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from accelerate_kt.checkpoint import commit, manifest
@@ -95,9 +94,7 @@ def joined(selection: Selection, read_frozen: Callable[[], Tensor], part: Stored
     """Return the stack that `read_frozen` gives, with the selected experts taken from `part`."""
 
     def read() -> Tensor:
-        frozen = read_frozen()
-        whole = frozen.to(torch.promote_types(frozen.dtype, part.dtype), copy=True)
-        return selection.put(whole, part.read().to(whole.dtype))
+        return selection.copy_with(read_frozen(), part.read())
 
     return StoredTensor(selection.whole_shape(part.shape), part.dtype, functools.partial(_recently_read, read))
 

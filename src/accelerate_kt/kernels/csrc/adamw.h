@@ -31,11 +31,6 @@ inline bf16 bound_of(Floats values, float factor) {  // the next bf16 at or abov
   return (load<uint32_t>(&most) + 0xffff) >> 16;
 }
 
-inline float widened(bf16 value) {
-  const uint32_t bits = uint32_t(value) << 16;
-  return load<float>(&bits);
-}
-
 inline Floats root_of(Words codes, float scale) { return (Floats)((codes + LOWEST_ROOT) << 19) * scale; }
 
 inline void put_stochastically(bf16 *to, Floats values, Bits noise) {

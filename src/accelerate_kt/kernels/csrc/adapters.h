@@ -34,12 +34,6 @@ struct Factor {
   int64_t stride, rank_stride, step, length;
 };
 
-template <class T> float as_float(T value) {
-  if constexpr (sizeof(T) == 4) return value;
-  const uint32_t bits = uint32_t(value) << 16;
-  return load<float>(&bits);
-}
-
 template <class T> float dot(const T *inputs, const float *factor, int64_t step, int64_t length) {
   Floats sums = {};
   int64_t at = 0;
@@ -47,7 +41,7 @@ template <class T> float dot(const T *inputs, const float *factor, int64_t step,
     sums += unpack<sizeof(T) == 4 ? FP32 : BF16>((const char *)(inputs + at)) * load<Floats>(factor + at);
   float sum = 0;
   for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-  for (; at < length; at++) sum += as_float(inputs[at]) * factor[at * step];
+  for (; at < length; at++) sum += widened(inputs[at]) * factor[at * step];
   return sum;
 }
 

@@ -23,6 +23,12 @@ template <class V> inline V load(const void *from) {
 }
 template <class V> inline void store(void *to, V value) { memcpy(to, &value, sizeof value); }
 
+inline float widened(float value) { return value; }
+inline float widened(bf16 value) {
+  const uint32_t bits = uint32_t(value) << 16;
+  return load<float>(&bits);
+}
+
 inline Bits rounded(Floats values) {  // to the nearest bf16, which is left in the upper half
   Bits bits = (Bits)values;
   return (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;

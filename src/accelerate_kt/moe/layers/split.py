@@ -44,11 +44,16 @@ class Selection(NamedTuple):
         self._by_expert(whole, self.num_experts)[list(self.experts)] = self._by_expert(part, len(self.experts))
         return whole
 
+    def copy_with(self, frozen: Tensor, part: Tensor) -> Tensor:
+        """Return a copy of `frozen` with `part` in its place, in a dtype that holds both."""
+        dtype = torch.promote_types(frozen.dtype, part.dtype)
+        return self.put(frozen.detach().to(dtype, copy=True), part.detach().to(dtype))
+
     def joined(self, frozen: Tensor, part: Tensor) -> Tensor:
         """Return `frozen` with `part` in its place. Matrices are read only when they are used."""
-        dtype = torch.promote_types(frozen.dtype, part.dtype)
         if part.ndim < 3:
-            return self.put(frozen.detach().to(dtype, copy=True), part.detach().to(dtype))
+            return self.copy_with(frozen, part)
+        dtype = torch.promote_types(frozen.dtype, part.dtype)
         rows = {expert: row for row, expert in enumerate(self.experts)}
         storage = Overlaid(
             shape=frozen.shape, dtype=dtype, matrices=part.detach(), digest_parts={}, rows=rows, rest=frozen

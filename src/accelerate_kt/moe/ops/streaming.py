@@ -137,7 +137,7 @@ class Resident:
     Their biases and adapters are streamed. The weights are copied again only if the host's have changed.
     """
 
-    keeps_activations, threshold = False, 0.0
+    keeps_activations = False
 
     def __init__(self, streamer: Streamer, experts: Sequence[int]) -> None:
         self.device, self.experts, self._streamer = streamer.device, experts, streamer

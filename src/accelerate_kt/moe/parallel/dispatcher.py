@@ -81,9 +81,9 @@ class TokenDispatcher:
     """Moves the tokens of one pass through grouped experts. A token goes once to each rank that has any of its experts.
 
     `topk_ids` is [tokens, top_k], on the host, and `device` is where the tokens are. If any rank gives a
-    `routing_error`, all raise it, and each rank's `load` comes
-    along in `loads`. Every call is collective, and none records gradients: `dispatch` and `combine` are
-    each other's backward pass, and the experts' autograd function calls them so.
+    `routing_error`, all raise it, and each rank's `load` comes along in `loads`. Every call is collective, and none
+    records gradients: `dispatch` and `combine` are each other's backward pass, and the experts' autograd function
+    calls them so.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ from accelerate_kt.moe.layers import base
 from accelerate_kt.moe.ops import page_locking, schedule, streaming
 from accelerate_kt.moe.ops.transfer import CPU, transfer
 from accelerate_kt.moe.registry import hosted_layers
-from helpers.loading import rounded_to
+from helpers.loading import for_mode, load, rounded_to, save_checkpoint
 from helpers.models import build, with_lora
 from helpers.ranks import heard
 from helpers.training import assert_matches, batch, make_optimizer, train_plain, train_prepared
@@ -214,6 +214,21 @@ def test_experts_on_the_gpu_train_as_on_the_cpu(ranks, size, options, settings):
     records, summaries = zip(*ranks(size).run(train, options, settings), strict=True)
     assert_matches(records, train_plain(rounded_to(build(**options), settings.get("expert_weight_format"))), 1e-4)
     assert {summary.gpu_experts for summary in summaries} == {2 * min(settings["num_gpu_experts"], 4 // size)}
+
+
+def train_loaded(checkpoint):
+    job = prepared(for_mode(load(checkpoint), "qwen", "lora"), num_gpu_experts=1)
+    return train_prepared(*job), accelerate_kt.describe(job[1]), accelerate_kt.stats(job[1])
+
+
+def test_two_ranks_keep_lazily_loaded_experts_on_their_gpus_and_report_their_copies(ranks, tmp_path):
+    expected = train_plain(for_mode(load(checkpoint := save_checkpoint(tmp_path)), "qwen", "lora"))
+    records, summaries, figures = zip(*ranks(2).run(train_loaded, checkpoint), strict=True)
+    assert_matches(records, expected, 1e-4)
+    assert [summary.gpu_experts for summary in summaries] == [2, 2]
+    for each in figures:
+        shares = each.host_experts_share, each.copies_share, each.waiting_share
+        assert min(shares) > 0 and sum(shares) < 1
 
 
 def test_the_busiest_stay_and_never_cross_the_bus_again():
